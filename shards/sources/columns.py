@@ -34,6 +34,7 @@ class TableOptions:
     skip_unlabelled: bool = False
     label_minus_one: Literal["unlabelled", "class"] | None = None
     letter_case: Literal["ignore", "keep"] | None = None
+    encoding: str | None = None  # of text tables
 
 
 def plain_name(text: str, *, lower: bool = True) -> str:

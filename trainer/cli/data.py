@@ -35,7 +35,7 @@ DrawnTest = Annotated[
     float | None, Option(min=0, max=1, help="Share to hold out for testing; 0.2 if the data has no splits.")
 ]
 Names = list[str] | None
-_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 
 @dataclass
@@ -143,6 +143,9 @@ class TableFlags:
     blank: Annotated[Literal["absent", "unknown"] | None, Option(help="What an empty cell means.")] = None
     decimal: Annotated[Literal["point", "comma"] | None, Option(help="The decimal mark in 1,234.")] = None
     sheet: Annotated[str | None, Option(help="The sheet of an xlsx workbook.")] = None
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The encoding of a text table, such as gbk or cp1252.")
+    ] = None
     val_fraction: DrawnVal = None
     test_fraction: DrawnTest = None
 
@@ -177,6 +180,7 @@ class TableFlags:
             skip_unlabelled=self.unlabelled == "skip" if self.unlabelled else to.skip_bad,
             label_minus_one=self.label_minus_one,
             letter_case=self.letter_case,
+            encoding=self.encoding,
         )
 
 
@@ -364,7 +368,10 @@ def table(
             "--features takes the place of images. Leave out --images, --max-side and --pixel-range."
         )
     with ExitStack() as stack:
-        paths = [stack.enter_context(to.unpacked(p)) if p.suffix.lower() in _ARCHIVES else p for p in paths]
+        paths = [
+            stack.enter_context(to.unpacked(path)) if path.name.lower().endswith(_ARCHIVES) else path
+            for path in paths
+        ]
         folder = stack.enter_context(to.unpacked(images)) if images else None
         scratch = Path(stack.enter_context(to.scratch_folder())).absolute()
         if features:
