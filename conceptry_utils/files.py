@@ -4,7 +4,6 @@ import csv
 import errno
 import io
 import json
-import logging
 import os
 import secrets
 from collections import Counter
@@ -14,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from conceptry_utils.errors import DamagedFile, UserError
-
-log = logging.getLogger(__name__)
+from conceptry_utils.lease import leased
 
 
 @contextmanager
@@ -25,11 +23,11 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        _sync(partial)
+        sync(partial)
         partial.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     except OSError as error:
-        raise _unwritten(path, error) from error
+        raise unwritten(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -43,17 +41,17 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise _unwritten(folder, error) from error
+        raise unwritten(folder, error) from error
 
 
-def _unwritten(path: Path, error: OSError) -> UserError:
+def unwritten(path: Path, error: OSError) -> UserError:
     return UserError(
         f"{path} could not be written: {error.strerror or error}. What was saved before is whole. "
         "Free some space or mend the permissions, and run the same command again."
     )
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,7 +93,10 @@ def check_version(document: Any, version: int, path: Path | str) -> dict[str, An
 
 @contextmanager
 def locked(path: Path, patience: float = -1) -> Iterator[None]:
-    """Waits for the lock, which a killed holder gives up. Raises TimeoutError after `patience` seconds."""
+    """Waits for the lock, which a killed holder gives up. Raises TimeoutError after `patience` seconds.
+
+    The system's lock may be missing, or hold on one node only, so a lease always goes with it.
+    """
     from filelock import FileLock  # not at the top: the kernels use this module, and need only torch
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -106,7 +107,7 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            log.warning("%s has no file locks, so a second job there would go unnoticed.", path.parent)
+        stack.enter_context(leased(path, patience))
         yield
 
 

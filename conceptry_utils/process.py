@@ -7,7 +7,7 @@ import os
 import platform
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from conceptry_utils.errors import Interrupted
@@ -15,6 +15,7 @@ from conceptry_utils.errors import Interrupted
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_CLEAN_UPS: list[tuple[int, Callable[[], None]]] = []  # each with its process, since a fork inherits them
 
 
 @contextmanager
@@ -50,6 +51,57 @@ def raise_on_signals(message: str) -> None:
 
     for number in STOP_SIGNALS:
         signal.signal(number, handle)
+
+
+@contextmanager
+def before_termination(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Calls `clean_up` if a stop signal is about to kill the process, which skips every `finally`.
+
+    A signal that has a handler is left to it.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    fatal = [
+        number for number in STOP_SIGNALS if on_main_thread and signal.getsignal(number) == signal.SIG_DFL
+    ]
+    _CLEAN_UPS.append(entry := (os.getpid(), clean_up))
+    for number in fatal:
+        signal.signal(number, _clean_up_and_die)
+    try:
+        yield
+    finally:
+        _CLEAN_UPS.remove(entry)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _clean_up_and_die(number: int, _frame: object) -> None:
+    try:
+        for process, clean_up in reversed(_CLEAN_UPS):
+            if process == os.getpid():
+                clean_up()
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # a container's first process outlives that
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds stop signals back until the end, for a few quick steps that belong together."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    held: list[int] = []
+    previous = {
+        number: signal.signal(number, lambda received, _frame: held.append(received))
+        for number in STOP_SIGNALS
+        if on_main_thread and signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        for received in held:
+            signal.raise_signal(received)
 
 
 def keep_freed_memory() -> None:

@@ -9,14 +9,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from conceptry_utils.errors import UserError
-from conceptry_utils.files import locked, write_file
+from conceptry_utils.files import locked, sync, write_file
+from conceptry_utils.process import before_termination, uninterrupted
 from shards.manifest import MANIFEST_NAME, Manifest, StoredFile
 
 RECIPE_NAME = "recipe.json"  # in the partial folder of a job that can be resumed
 EMBEDDINGS = ".conceptry-embeddings"  # what `annotate` keeps until it has finished
 _PARTIAL = ".conceptry-partial"
 _LOCK = ".conceptry-lock"
-_LITTER = {_LOCK, EMBEDDINGS, ".DS_Store"}
+_LITTER = (_LOCK, _PARTIAL, EMBEDDINGS, ".DS_Store")  # how their names start
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EFBIG)
 
 
@@ -39,16 +40,21 @@ class OutputFolder:
             with suppress(UserError):  # some other program's
                 return Manifest.from_bytes(manifest.read_bytes(), str(manifest))
         resumable = self.partial.is_dir() and not manifest.exists()
-        if not resumable and any(entry.name not in _LITTER for entry in self.path.iterdir()):
+        if not resumable and self.holds_files():
             raise UserError(f"{self.path} already holds other files. Give --out a new or empty folder.")
         return None
 
+    def holds_files(self) -> bool:
+        return any(not entry.name.startswith(_LITTER) for entry in self.path.iterdir())
+
     def publish(self, manifest: Manifest) -> None:
-        (self.path / MANIFEST_NAME).unlink(missing_ok=True)
-        for file in manifest.files():
-            (self.partial / file.name).replace(self.path / file.name)
-        store_file(self.path / MANIFEST_NAME, manifest.to_bytes())
-        self.discard_partial()
+        store_file(self.partial / MANIFEST_NAME, manifest.to_bytes())
+        with uninterrupted():
+            (self.path / MANIFEST_NAME).unlink(missing_ok=True)
+            for name in (*(file.name for file in manifest.files()), MANIFEST_NAME):
+                (self.partial / name).replace(self.path / name)
+            sync(self.path)
+            self.discard_partial()
 
     def discard_partial(self) -> None:
         shutil.rmtree(self.partial, ignore_errors=True)
@@ -63,11 +69,25 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
         )
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. Give --out a new or empty folder.")
-    existed = path.exists()
+    existed, folder = path.exists(), OutputFolder(path)
+
+    def remove_if_empty() -> None:
+        with suppress(OSError):
+            if not existed:
+                path.rmdir()
+
+    def abandon() -> None:
+        """What a later job resumes from stays, and so does the sign that the files beside it are ours."""
+        (path / _LOCK).unlink(missing_ok=True)
+        half_published = folder.holds_files() and not (path / MANIFEST_NAME).exists()
+        if not half_published and not (folder.partial / RECIPE_NAME).exists():
+            folder.discard_partial()
+
     try:
-        with locked(path / _LOCK), ExitStack() as stack:
+        with before_termination(remove_if_empty), locked(path / _LOCK), ExitStack() as stack:
             stack.callback((path / _LOCK).unlink, missing_ok=True)  # a waiting job then locks a new file
-            yield OutputFolder(path)
+            stack.enter_context(before_termination(abandon))
+            yield folder
     except OSError as error:
         if error.errno not in _UNWRITABLE:
             raise
@@ -75,6 +95,4 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
             f"Cannot write to {path}: {error.strerror}. Make room there, or give --out another folder."
         ) from None
     finally:
-        with suppress(OSError):
-            if not existed:
-                path.rmdir()
+        remove_if_empty()

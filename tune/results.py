@@ -1,12 +1,14 @@
 """What a search leaves for people and tools. All of it follows from the trials' folders."""
 
 import json
+import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from conceptry_utils.files import csv_text, replacing, write_file
+from conceptry_utils.files import csv_text, replacing
+from conceptry_utils.outputs import Outputs
 from trainer.config.documents import to_yaml
 from trainer.metrics.table import METRICS
 from tune.channel import Status
@@ -14,7 +16,28 @@ from tune.features import SharedFeatures
 from tune.folder import SearchFolder
 from tune.trials import Group, Trial, candidates
 
+log = logging.getLogger(__name__)
 _SPLITS = ("val", "test")
+_RESULTS = ("results.csv", "settings.csv", "winners.csv", "best.yaml")
+_RECORD = ".written"  # in the search's folder, which may move
+_EARLIER = "earlier-results"
+
+
+def claim_results(folder: SearchFolder, overwrite: bool = False) -> None:
+    """Before any trial, refuses results that somebody has changed, or takes them over.
+
+    A search that kept no record of its results cannot tell, so it gets a copy of them.
+    """
+    record = folder.path / _RECORD
+    present = [name for name in _RESULTS if (folder.path / name).exists()]
+    if present and folder.record_file.exists() and not record.exists() and not overwrite:
+        copies = Outputs(folder.path / _EARLIER, present)
+        with copies.writing():
+            for name in present:
+                copies.write(name, (folder.path / name).read_bytes())
+        log.info("The results so far, with any changes of yours, are kept in %s.", copies.folder)
+        overwrite = True
+    Outputs(folder.path, _RESULTS, overwrite=overwrite, record=record).adopt(present)
 
 
 def write_results(folder: SearchFolder, features: SharedFeatures) -> None:
@@ -23,16 +46,18 @@ def write_results(folder: SearchFolder, features: SharedFeatures) -> None:
     scores = [f"{split}_{name}" for split in _SPLITS for name in METRICS]
     columns = ["trial", "status", "reason", "seed", "setting", *variant, *folder.space.keys, *scores]
     rows = [_trial_row(group, trial) for group in folder.groups for trial in group.trials]
-    _write_table(folder.path / "results.csv", columns, rows)
+    texts = {"results.csv": _table(columns, rows)}
     front = folder.front()
     columns = ["setting", "pareto", *variant, *folder.space.keys, *scores, *(f"{name}_sd" for name in scores)]
     rows = [_setting_row(group, group in front) for group in folder.groups if group.completed]
-    _write_table(folder.path / "settings.csv", columns, rows)
+    texts["settings.csv"] = _table(columns, rows)
     if folder.spec.options.retrain:
         winners = [group.with_retrained() for group in folder.winners or ()]
         rows = [_setting_row(group, False) | {"seeds": len(group.seeds)} for group in winners]
-        _write_table(folder.path / "winners.csv", ["setting", "seeds", *columns[2:]], rows)
-    _write_best(folder, features, front[0] if front else None)
+        texts["winners.csv"] = _table(["setting", "seeds", *columns[2:]], rows)
+    if front:
+        texts["best.yaml"] = _best_config(folder, features, front[0])
+    _replace_results(folder, texts)
     for group in folder.groups:
         for trial in group.trials:
             if trial.ended and trial.status is not Status.FAILED:
@@ -59,8 +84,8 @@ def _scores(trial: Trial) -> dict[str, float | None]:
 
 
 def _trial_row(group: Group, trial: Trial) -> dict[str, Any]:
-    own = {"trial": trial.name, "status": trial.status.value, "reason": trial.reason, "seed": trial.seed}
-    return own | _described(group) | _scores(trial)
+    state = {"trial": trial.name, "status": trial.status.value, "reason": trial.reason, "seed": trial.seed}
+    return state | _described(group) | _scores(trial)
 
 
 def _setting_row(group: Group, on_front: bool) -> dict[str, Any]:
@@ -71,21 +96,31 @@ def _setting_row(group: Group, on_front: bool) -> dict[str, Any]:
     return row
 
 
-def _write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    write_file(path, csv_text([columns, *(map(row.get, columns) for row in rows)]))
+def _table(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    return csv_text([columns, *(map(row.get, columns) for row in rows)])
 
 
-def _write_best(folder: SearchFolder, features: SharedFeatures, group: Group | None) -> None:
-    path = folder.path / "best.yaml"
-    if group is None:
-        path.unlink(missing_ok=True)
-        return
+def _best_config(folder: SearchFolder, features: SharedFeatures, group: Group) -> str:
     trial = group.seeds[0]
-    config = folder.space.config(group.setting, trial.seed)
+    config = features.substitute(folder.space.config(group.setting, trial.seed))
     heading = f"# Trial {trial.name}, chosen on validation data for {folder.spec.objective}.\n"
-    write_file(
-        path, heading + to_yaml(features.substitute(config).model_dump(mode="json", exclude={"run": {"dir"}}))
-    )
+    return heading + to_yaml(config.model_dump(mode="json", exclude={"run": {"dir"}}))
+
+
+def _replace_results(folder: SearchFolder, texts: Mapping[str, str]) -> None:
+    """A file that is edited while trials run is left alone: a refusal would end them."""
+    record = folder.path / _RECORD
+    is_ours = Outputs(folder.path, (), record=record).is_ours
+    if edited := [name for name in texts if not is_ours(name)]:
+        log.warning(
+            "You have changed %s, so the search no longer updates it. Move it, and repeat the command.",
+            " and ".join(str(folder.path / name) for name in edited),
+        )
+    if names := [name for name in texts if name not in edited]:
+        outputs = Outputs(folder.path, names, record=record)
+        with outputs.writing(obsolete=["best.yaml"]):
+            for name in names:
+                outputs.write(name, texts[name])
 
 
 def _write_hyperparameters(run: Path, group: Group, trial: Trial) -> None:
@@ -104,8 +139,8 @@ def _write_hyperparameters(run: Path, group: Group, trial: Trial) -> None:
         for name, value in _scores(trial).items()
         if value is not None
     ]
-    for outdated in run.glob("events.out.tfevents.*"):
-        outdated.unlink()
+    for status in Status:
+        (run / f"events.out.tfevents.{status}").unlink(missing_ok=True)
     with replacing(path) as partial, partial.open("wb") as file:
         writer = RecordWriter(file)
         writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())

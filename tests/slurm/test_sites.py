@@ -38,8 +38,9 @@ def test_no_exported_variables_no_locks_and_loopback_host_names(digits, tmp_path
         WITH_SLURM_DEBIAN="1",
     )
     assert "JobState=COMPLETED" in (tmp_path / "job-1").read_text(), logs
-    assert logs.count("run has no file locks") == logs.count("The job has no --cpus-per-task") == 1
+    assert logs.count("The job has no --cpus-per-task") == 1
     assert RunFolder(tmp_path / "run").record()["starts"][0]["ranks"] == 2
+    assert not list((tmp_path / "run").glob("*.lease"))
     alone = run("digits-crbm", digits, tmp_path / "alone", {"train.max_steps": 5})
     assert weight_gap(alone.path, tmp_path / "run") < 1e-5
 

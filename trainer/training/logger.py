@@ -1,9 +1,9 @@
 """What people watch: a progress line, TensorBoard's curves and, at the end, its examples and embeddings."""
 
 import logging
-import shutil
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib.util import find_spec
@@ -225,7 +225,11 @@ def _write_embeddings(writer: SummaryWriter, step: int, split: str, shown: _Show
             continue
         tag = f"{split}_{name}"
         # The writer complains on standard output about what an earlier attempt left.
-        shutil.rmtree(Path(writer.get_logdir()) / f"{step:05d}" / tag, ignore_errors=True)
+        earlier = Path(writer.get_logdir()) / f"{step:05d}" / tag
+        with suppress(OSError):
+            for file in ("tensors.tsv", "metadata.tsv", "sprite.png"):
+                (earlier / file).unlink(missing_ok=True)
+            earlier.rmdir()
         writer.add_embedding(_narrowed(vectors), metadata, sprites, step, tag, ["class", "predicted"])
 
 
