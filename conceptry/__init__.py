@@ -26,6 +26,7 @@ from trainer.inference.inputs import Unreadable
 from trainer.inference.predictor import ConceptReading, Prediction, Predictor
 from trainer.models.base import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
 from trainer.models.task import Task
+from trainer.models.trust import trusting_code as _trusting_code
 from trainer.training import run as _run
 
 __all__ = [
@@ -57,14 +58,17 @@ __all__ = [
 ]
 
 
-def train(config: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def train(
+    config: str | Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
+) -> dict[str, Any]:
     """What `conceptry train` does, in this process. Returns the run's `metrics.json`."""
-    return _run.train(load_config(config, overrides)).metrics()
+    with _trusting_code(trust_code):
+        return _run.train(load_config(config, overrides)).metrics()
 
 
-def load(path: str | Path, device: str = "auto") -> Predictor:
+def load(path: str | Path, device: str = "auto", *, trust_code: bool = False) -> Predictor:
     """The model of a run's folder or an export's, ready to predict."""
-    return Predictor(path, device)
+    return Predictor(path, device, trust_code=trust_code)
 
 
 def evaluate(
@@ -76,13 +80,16 @@ def evaluate(
     samples: str | Path | None = None,
     corrupt: Sequence[float] = (),
     impurity: bool = False,
+    overwrite: bool = False,
+    trust_code: bool = False,
 ) -> dict[str, Any] | None:
     """What `conceptry evaluate --json` prints. Under a launcher, all ranks but 0 get None."""
     from trainer.evaluation import evaluate as evaluation
 
     columns, file = [by] if isinstance(by, str) else by, None if samples is None else Path(samples)
-    extras = evaluation.Extras(columns, file, corrupt, impurity)
-    audit = evaluation.evaluate(run, split, None if data is None else str(data), extras=extras)
+    extras = evaluation.Extras(columns, file, corrupt, impurity, overwrite=overwrite)
+    with _trusting_code(trust_code):
+        audit = evaluation.evaluate(run, split, None if data is None else str(data), extras=extras)
     return None if audit is None else audit.model_dump(mode="json")
 
 
@@ -118,15 +125,26 @@ def embed(data: str | Path, out: str | Path, overrides: Mapping[str, Any] | None
     return Path(out)
 
 
-def search(config: str | Path, overrides: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+def search(
+    config: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    overwrite: bool = False,
+    trust_code: bool = False,
+) -> list[dict[str, Any]]:
     """What `conceptry search` does. Returns a record for each trial, with the best setting's first."""
     from tune import results, run, spec
 
-    return results.trial_records(run.search(spec.load_spec(config, flatten(overrides or {}))))
+    with _trusting_code(trust_code):
+        loaded = spec.load_spec(config, flatten(overrides or {}))
+        return results.trial_records(run.search(loaded, overwrite=overwrite))
 
 
-def report(*paths: str | Path, out: str | Path | None = None) -> Path:
+def report(
+    *paths: str | Path, out: str | Path | None = None, overwrite: bool = False, trust_code: bool = False
+) -> Path:
     """What `conceptry report` does. Returns the page's path."""
     from trainer.report.page import write_report
 
-    return write_report(paths, out).page
+    with _trusting_code(trust_code):
+        return write_report(paths, out, overwrite=overwrite).page

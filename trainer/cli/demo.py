@@ -9,6 +9,7 @@ from rich.console import Console
 from typer import Option
 
 from conceptry_utils.console import figure, figure_table
+from trainer.cli.options import Overwrite
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +28,17 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where to put shards, runs and the report.")] = Path(
         "demo"
     ),
+    overwrite: Overwrite = False,
 ) -> None:
     """Train five models on handwritten digits, offline, and write a report of their audits."""
     from shards.sources.digits import STROKES, read_digits
     from shards.writer import write_shards
     from trainer.config.loading import load_config
+    from trainer.report.folder import ReportFolder
     from trainer.report.page import write_report
     from trainer.training.run import train
 
+    ReportFolder(out / "report", overwrite)  # refuses now what it would refuse after the training
     log.info("Sharding scikit-learn's 1,797 handwritten digits. The concepts are %s.", ", ".join(STROKES))
     log.info("This project defined them, and left them incomplete on purpose: 0, 6 and 8 have the same ones.")
     write_shards(read_digits(), out / "shards", progress=False)
@@ -45,11 +49,15 @@ def demo(
         scores[label] = train(load_config(preset, overrides | places)).metrics()["test"]
     log.info("")
     report = write_report(
-        [out / "runs" / name for name, *_ in RUNS], out / "report", title="Handwritten digits"
+        [out / "runs" / name for name, *_ in RUNS],
+        out / "report",
+        title="Handwritten digits",
+        overwrite=overwrite,
     )
     _print_audit(scores)
     runs = shlex.quote(str(out / "runs"))
     print(f"\nReport: {report.page}")
+    print(f"Examples to correct: {report.examples}")
     print("Next:")
     print(f"  tensorboard --logdir {runs}")
     print(f"  conceptry evaluate {runs}/codebook")

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from conceptry_utils.console import print_json
 from conceptry_utils.launch import Launch
+from trainer.cli.options import Overwrite, TrustCode
 
 
 def evaluate(
@@ -31,13 +32,17 @@ def evaluate(
     ] = None,
     impurity: Annotated[bool, Option("--impurity", help="Also the slow leakage scores OIS and NIS.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Audit a run's model: its accuracy, and whether it uses its concepts."""
     from trainer.evaluation import evaluate as evaluation
     from trainer.evaluation import terminal
+    from trainer.models.trust import trusting_code
 
-    extras = evaluation.Extras(by or (), samples, corrupt or (), impurity)
-    audit = evaluation.evaluate(run, split, data, extras=extras)
+    extras = evaluation.Extras(by or (), samples, corrupt or (), impurity, overwrite=overwrite)
+    with trusting_code(trust_code):
+        audit = evaluation.evaluate(run, split, data, extras=extras)
     if audit is None:
         return
     print_json(audit.model_dump()) if as_json else terminal.print_audit(audit)
@@ -51,14 +56,19 @@ def report(
         Path | None,
         Option(metavar="DIR", help="By default `report` inside a lone path, or else in the working folder."),
     ] = None,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
-    """Write one offline page of verdicts, tables, figures and examples."""
+    """Write an offline page of verdicts, tables and figures, and a page of examples beside it."""
     if Launch.from_environment().rank > 0:
         return
     from trainer.evaluation.terminal import print_verdict
+    from trainer.models.trust import trusting_code
     from trainer.report.page import write_report
 
-    written = write_report(paths, out)
+    with trusting_code(trust_code):
+        written = write_report(paths, out, overwrite=overwrite)
     for label, verdict in written.verdicts:
         print_verdict(verdict, label)
+    print(f"Examples, which hold samples of the data: {written.examples}")
     print(f"Report: {written.page}")

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from conceptry_utils.console import figure_table, print_json
 from conceptry_utils.errors import EXIT_MISTAKE, UserError
 from conceptry_utils.process import keep_freed_memory
+from trainer.cli.options import Overwrite, TrustCode
 
 if TYPE_CHECKING:
     from trainer.inference.inputs import Unreadable
@@ -33,22 +34,26 @@ def predict(
     out: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write a row for each image instead.")
     ] = None,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Predict the class of images, show the concepts behind it, and correct them."""
     from trainer.inference.inputs import Unreadable
     from trainer.inference.predictor import Predictor
     from trainer.inference.table import write_predictions
+    from trainer.models.trust import trusting_code
 
     intervene = dict(map(_parse_setting, settings or []))
     if out is not None:
         if as_json:
             raise UserError("--out writes CSV and --json prints JSON. Choose one.")
         keep_freed_memory()
-        rows, faults = write_predictions(run, images, out, intervene)
+        with trusting_code(trust_code):
+            rows, faults = write_predictions(run, images, out, intervene, overwrite=overwrite)
         print(f"Wrote {rows:,} row(s) to {out}.")
     else:
         predictions, faults = [], []
-        for result in Predictor(run).predict_all(images, intervene):
+        for result in Predictor(run, trust_code=trust_code).predict_all(images, intervene):
             if isinstance(result, Unreadable):
                 faults.append(result)
             elif as_json:
@@ -72,11 +77,15 @@ def explain(
             "--concept", metavar="NAME", help="Draw this concept, not the twelve likeliest. May be repeated."
         ),
     ] = None,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Draw where each concept is seen: a PNG file for each image."""
     from trainer.inference import explain as explaining
+    from trainer.models.trust import trusting_code
 
-    count, faults = explaining.explain(run, images, out, concepts or [])
+    with trusting_code(trust_code):
+        count, faults = explaining.explain(run, images, out, concepts or [], overwrite=overwrite)
     print(f"Wrote {count:,} picture(s) to {out}.")
     _end_on(faults)
 
@@ -87,11 +96,15 @@ def export(
     form: Annotated[
         Literal["pt2", "onnx"], Option("--format", help="For torch, or for onnxruntime.")
     ] = "pt2",
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a model, with its preprocessing, as a program that needs only torch or onnxruntime."""
     from trainer.inference import export as exporting
+    from trainer.models.trust import trusting_code
 
-    exporting.export(run, out, form)
+    with trusting_code(trust_code):
+        exporting.export(run, out, form, overwrite=overwrite)
     print(f"Wrote {out}. {out / exporting.README} shows how to run it.")
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from conceptry_utils.errors import UserError, suggestion
-from conceptry_utils.files import csv_text, distinct_names, replacing
+from conceptry_utils.files import csv_text, distinct_names
+from conceptry_utils.outputs import Outputs
 from shards.attributes import attributes, value_groups
 from shards.reader import Split
 from shards.sources.splits import natural_order
@@ -20,6 +22,13 @@ from trainer.models.task import Task
 
 MOST_SUBGROUPS, UNKNOWN = 200, "(unknown)"
 CELLS_AT_ONCE = 5_000_000
+
+
+class Membership(NamedTuple):
+    """For each sample of a split."""
+
+    values: list[str]  # its subgroup
+    individuals: list[str] | None  # its `group` in the shards, such as its patient
 
 
 def class_scores(task: Task, predictions: Predictions) -> list[ClassScores]:
@@ -36,12 +45,13 @@ def class_scores(task: Task, predictions: Predictions) -> list[ClassScores]:
     return table
 
 
-def subgroup_values(split: Split, name: str) -> list[str]:
+def subgroup_values(split: Split, name: str) -> Membership:
     """Each sample's cell in a kept column, its true value of a concept, or under `label` its class."""
     manifest = split.manifest
-    concepts = {one.name: one for one in attributes(manifest.concepts, ())} | value_groups(manifest.concepts)
+    concepts = {concept.name: concept for concept in attributes(manifest.concepts, ())}
+    concepts |= value_groups(manifest.concepts)
     known = [*split.columns, *concepts, "label"]
-    found = name if name in known else next((one for one in known if name_key(one) == name_key(name)), None)
+    found = name if name in known else next((key for key in known if name_key(key) == name_key(name)), None)
     if found is None:
         raise UserError(
             f"--by {name}: the shards have no such column or concept. {suggestion(name, known)} "
@@ -60,20 +70,25 @@ def subgroup_values(split: Split, name: str) -> list[str]:
             f"--by {name} has {len(set(cells)):,} values, past the limit of {MOST_SUBGROUPS}. Keep a column "
             "of ranges, or write every sample with --samples and group them yourself."
         )
-    return [cell or UNKNOWN for cell in cells]
+    individuals = list(split.columns["group"]) if "group" in split.columns else None
+    return Membership([cell or UNKNOWN for cell in cells], individuals)
 
 
 def _value_text(row: Sequence[float], words: Sequence[str]) -> str:
     return " + ".join(word for word, on in zip(words, row, strict=False) if on > 0.5) or f"{row[0]:g}"
 
 
-def subgroups(predictions: Predictions, values: Sequence[str]) -> Subgroups:
+def subgroups(predictions: Predictions, membership: Membership) -> Subgroups:
+    values, individuals = membership
     cells, groups = np.array(values, object), []
     for value in sorted(set(values), key=natural_order):
-        part = _of_rows(predictions, np.flatnonzero(cells == value))
+        part = _of_rows(predictions, rows := np.flatnonzero(cells == value))
+        people = None if individuals is None else len({individuals[row] or row for row in rows})
         figures = {name: defined(METRICS[name].compute(part)) for name in PER_SUBGROUP}
         interval = wilson_interval(int(np.equal(*part.answers("task_accuracy")).sum()), len(part.label))
-        groups.append(Subgroup(value=value, samples=len(part.label), interval=interval, **figures))
+        groups.append(
+            Subgroup(value=value, samples=len(rows), individuals=people, interval=interval, **figures)
+        )
     named = [group for group in groups if group.value != UNKNOWN] or groups
     return Subgroups(groups=groups, worst=min(named, key=lambda group: group["task_accuracy"] or 0).value)
 
@@ -88,9 +103,17 @@ def _of_rows(predictions: Predictions, rows: Array | slice) -> Predictions:
     return Predictions(predictions.label[rows], predictions.log_probabilities[:, rows], predicted, concepts)
 
 
-def write_samples(path: Path, split: Split, task: Task, predictions: Predictions) -> None:
+def check_samples(path: Path, overwrite: bool = False) -> Outputs:
+    """Refuses, before the work, a file that `write_samples` may not replace."""
+    return Outputs(path.parent, [path.name], overwrite=overwrite)
+
+
+def write_samples(
+    path: Path, split: Split, task: Task, predictions: Predictions, *, overwrite: bool = False
+) -> None:
+    outputs = check_samples(path, overwrite)
     step = max(1, CELLS_AT_ONCE // (2 * len(task.concepts) + len(task.classes)))
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with outputs.writing(), outputs.staged(path.name).open("w", encoding="utf-8", newline="") as file:
         for start in range(0, len(split), step):
             headings, columns = zip(
                 *_sample_columns(split, task, predictions, slice(start, start + step)), strict=True

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from conceptry_utils.console import progress_bar
 from conceptry_utils.errors import UserError, suggestion
-from conceptry_utils.files import distinct_names, write_file
+from conceptry_utils.files import distinct_names
+from conceptry_utils.outputs import Outputs
 from shards.pixels import for_display
 from trainer.distributed.devices import choose_device, torch_settings
 from trainer.evaluation.saliency import Choice, concept_maps, likeliest
@@ -27,27 +28,32 @@ CONCEPTS_DRAWN, BATCH_SIZE, PANELS_IN_A_ROW = 12, 8, 4
 
 
 def explain(
-    run: Path, images: Sequence[Path], out: Path, concepts: Sequence[str]
+    run: Path, images: Sequence[Path], out: Path, concepts: Sequence[str], *, overwrite: bool = False
 ) -> tuple[int, list[Unreadable]]:
     """Returns the number of pictures, and the unreadable images."""
     network = load_whole_network(run).to(choose_device())
     choose = _by_name(network, concepts) if concepts else likeliest(network, CONCEPTS_DRAWN)
     files, faults = list(inputs.named(images, network.config)), []
     # The suffix keeps a picture from taking its own image's place.
-    stems = iter(distinct_names(Path(name).stem for name, _ in files))
+    pictures = [f"{stem}-concepts.png" for stem in distinct_names(Path(name).stem for name, _ in files)]
+    outputs = Outputs(out, pictures, overwrite=overwrite, inputs=[Path(name) for name, _ in files])
+    unwritten = iter(pictures)
     with (
+        outputs.writing(),
         torch_settings(network.device),
         progress_bar("Drawing", len(files), shown=len(files) > BATCH_SIZE) as advance,
     ):
         for batch in inputs.batches(files, BATCH_SIZE):
             results, array = inputs.read(batch, network.config)
-            faults += [one for one in results if isinstance(one, Unreadable)]
-            names = [stem for one, stem in zip(results, stems, strict=False) if isinstance(one, str)]
+            faults += [result for result in results if isinstance(result, Unreadable)]
+            names = [
+                name for result, name in zip(results, unwritten, strict=False) if isinstance(result, str)
+            ]
             if names:
                 pixels = torch.from_numpy(array)
-                found = (one.cpu() for one in concept_maps(network, pixels.to(network.device), choose))
+                found = (part.cpu() for part in concept_maps(network, pixels.to(network.device), choose))
                 for name, *parts in zip(names, pixels, *found, strict=True):
-                    write_file(out / f"{name}-concepts.png", _sheet(network, *parts))
+                    outputs.write(name, _sheet(network, *parts))
             advance(len(batch))
     return len(files) - len(faults), faults
 

@@ -1,8 +1,10 @@
 """A folder with a model's weights, its names, and a program that runs with torch or onnxruntime alone."""
 
 import io
+import json
 import logging
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -13,17 +15,24 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from conceptry_utils.errors import UserError
-from conceptry_utils.files import write_file, write_json
+from conceptry_utils.files import json_text
+from conceptry_utils.locations import last_name, without_folders
+from conceptry_utils.outputs import BLANK_SEAL, Outputs, digest_of, is_unchanged, sealed
 from trainer.inference.resize import Resize
-from trainer.models.base import Intervention
-from trainer.models.network import Network
+from trainer.models.backbones import TimmRecord
+from trainer.models.base import Intervention, ModelConfig
+from trainer.models.network import Network, NetworkConfig
+from trainer.models.registry import build_model, short_model_name
 from trainer.runs.extractor import load_whole_network
 from trainer.runs.folder import RunFolder
-from trainer.runs.weights import save_model
+from trainer.runs.old_books import refuse_individuals
+from trainer.runs.trained import remember_export
+from trainer.runs.weights import MODEL_VERSION, read_tensors, save_model
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS, README = "export.json", "model.safetensors", "README.md"
 PROGRAM, PREPROCESSING, ONNX = "model.pt2", "preprocess.pt2", "model.onnx"
+_FILES = (DESCRIPTION, WEIGHTS, README, PROGRAM, PREPROCESSING, ONNX)
 _INSTRUCTIONS = Template(
     """\
 # An exported concept model
@@ -67,7 +76,8 @@ class_probabilities, concepts = model(inputs, mask, values)
 The export crops, scales and normalises an image exactly as conceptry does, so do none of that yourself.
 Put a transparent image on white first.
 {% if config.pixel_range %}
-Bring an image of more than 8 bits to 8, with {{ "%g as black and %g as white" % config.pixel_range }}.
+{% set ends = "%g as black and %g as white" | format(*config.pixel_range) %}
+Bring an image of more than 8 bits to 8, with {{ ends }}.
 {% endif %}
 {% if config.preprocessing.reduced_jpeg %}
 This model was trained with `data.reduced_jpeg`. On a JPEG of at least twice its input's size, `conceptry
@@ -95,47 +105,129 @@ class _Program(nn.Module):
         return output.label_logits.softmax(1), output.concepts
 
 
-def export(run: str | Path, out: Path, form: Literal["pt2", "onnx"] = "pt2") -> None:
+def export(
+    run: str | Path, out: Path, form: Literal["pt2", "onnx"] = "pt2", *, overwrite: bool = False
+) -> None:
     if form == "onnx" and find_spec("onnxscript") is None:
         raise UserError("--format onnx needs onnxscript. Install it with: pip install 'conceptry[onnx]'")
+    source = RunFolder(run)
+    outputs = Outputs(
+        out, _FILES, overwrite=overwrite, inputs=[source.path, source.model_file], vouched=_vouched(out)
+    )
     network = load_whole_network(run)
-    network_config = network.config
-    _check_free(out)
-    programs = _programs(network, form)
-    (out / DESCRIPTION).unlink(missing_ok=True)  # written last, so that it marks a whole export
-    for name, program in programs.items():
-        write_file(out / name, program)
-    for name in {PROGRAM, PREPROCESSING, ONNX} - programs.keys():  # they may hold another model
-        (out / name).unlink(missing_ok=True)
-    weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
-    save_model(out / WEIGHTS, network_config, weights, step=None)
-    preprocessing = network_config.preprocessing
-    write_file(out / README, _INSTRUCTIONS.render(config=network_config, onnx=form == "onnx"))
-    description = {
+    refuse_individuals(source, network)
+    config = _without_places(network)
+    with outputs.writing(obsolete=_FILES):  # the other format's programs may hold another model
+        digests = {}
+        files = _programs(network, form) | {
+            README: _INSTRUCTIONS.render(config=config, onnx=form == "onnx").encode()
+        }
+        for name, content in files.items():
+            outputs.write(name, content)
+            digests[name] = digest_of(content)
+        weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
+        save_model(outputs.staged(WEIGHTS), config, weights, step=None)
+        digests[WEIGHTS] = digest_of(outputs.staged(WEIGHTS))
+        outputs.write(DESCRIPTION, sealed(json_text(_description(config, digests)).encode()))
+    if source.path.is_dir():
+        remember_export(source, out)
+
+
+def _description(config: NetworkConfig, digests: dict[str, str]) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
-        "model": network_config.model.name,
-        "classes": network_config.task.classes,
-        "concepts": [concept.model_dump() for concept in network_config.task.concepts],
+        "seal": BLANK_SEAL,
+        "model": short_model_name(config.model.name),
+        "classes": config.task.classes,
+        "concepts": [concept.model_dump() for concept in config.task.concepts],
         "categorical": {
-            one.name: dict(zip(one.values, one.columns, strict=True))
-            for one in network_config.task.attributes
-            if one.values
+            concept.name: dict(zip(concept.values, concept.columns, strict=True))
+            for concept in config.task.attributes
+            if concept.values
         },
-        "preprocessing": preprocessing.model_dump(),
-        "pixel_range": network_config.pixel_range,
+        "preprocessing": config.preprocessing.model_dump(),
+        "pixel_range": config.pixel_range,
         "torch": str(torch.__version__),
+        "sha256": digests,
     }
-    write_json(out / DESCRIPTION, description)
 
 
-def _check_free(out: Path) -> None:
-    if out.is_file():
-        raise UserError(f"{out} is a file. Give --out a new folder.")
-    has_program = (out / PROGRAM).exists() or ((out / ONNX).exists() and (out / WEIGHTS).exists())
-    earlier_export = has_program and not RunFolder(out).record_file.exists()
-    for name in (DESCRIPTION, PROGRAM, PREPROCESSING, ONNX, WEIGHTS, README):
-        if (out / name).exists() and not earlier_export:
-            raise UserError(f"{out / name} would be overwritten. Give --out a new folder.")
+def _without_places(network: Network) -> NetworkConfig:
+    """With a name in place of each path. The export's weights and timm's record make the files needless."""
+    config = network.config
+    changes: dict[str, Any] = {
+        "model": _options_without_places(network),
+        "task": config.task.model_copy(update={"labelled_by": without_folders(config.task.labelled_by)}),
+    }
+    if backbone := config.backbone:
+        name, weights = without_folders(backbone.name), backbone.weights and last_name(backbone.weights)
+        timm = config.timm or TimmRecord.of(backbone.name, config.preprocessing.image_size)
+        changes["backbone"] = backbone.model_copy(update={"name": name, "weights": weights})
+        changes["timm"] = timm.model_copy(update={"name": name})
+    if features := config.features:
+        changes["features"] = features.model_copy(update={"source_path": ""})
+    return config.model_copy(update=changes)
+
+
+def _options_without_places(network: Network) -> ModelConfig:
+    """A user's own model may have paths among its options. `save_model` shortens its name."""
+    config = network.config
+    options = config.model.model_dump(mode="json", exclude={"name"})
+    public = without_folders(options)
+    if not (paths := [key for key in options if public[key] != options[key]]):
+        return config.model
+    try:
+        model = type(config.model).model_validate(public | {"name": config.model.name})
+        with torch.random.fork_rng(devices=[]):
+            build_model(model, config.task, len(network.standardizer.mean))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"An export holds no path, and with model.{paths[0]}={public[paths[0]]} the model cannot be "
+            f"built: {error}. Export it, and later open it, in a working folder that holds that file."
+        ) from error
+    return model
+
+
+def _vouched(folder: Path) -> dict[str, str]:
+    """The files of an earlier export, which may have been moved here."""
+    with suppress(OSError, ValueError, LookupError, TypeError, UserError):
+        text = (folder / DESCRIPTION).read_bytes()
+        description = json.loads(text)
+        if "sha256" in description:
+            listed = {name: digest for name, digest in dict(description["sha256"]).items() if name in _FILES}
+            return listed | ({DESCRIPTION: digest_of(text)} if is_unchanged(text) else {})
+        return _vouched_without_digests(folder, description)
+    return {}
+
+
+def _vouched_without_digests(folder: Path, description: dict[str, Any]) -> dict[str, str]:
+    """The first exports listed none. Their texts follow from the weights' record, and their programs name
+    the code that made them."""
+    _, record = read_tensors(folder / WEIGHTS, MODEL_VERSION)
+    blueprint, task = record["blueprint"], record["blueprint"]["task"]
+    readmes = [_INSTRUCTIONS.render(config=blueprint, onnx=onnx).encode() for onnx in (False, True)]
+    fields = {
+        "format_version",
+        "model",
+        "classes",
+        "concepts",
+        "categorical",
+        "preprocessing",
+        "pixel_range",
+        "torch",
+    }
+    same_names = all(description[key] == task[key] for key in ("classes", "concepts"))
+    files = {name: (folder / name).read_bytes() for name in _FILES if (folder / name).is_file()}
+    known = {
+        DESCRIPTION: same_names and description.keys() <= fields,
+        WEIGHTS: record["step"] is None,  # a run's own has one
+        README: files.get(README) in readmes,
+    }
+    return {
+        name: digest_of(content)
+        for name, content in files.items()
+        if known.get(name, b"trainer/inference/" in content)
+    }
 
 
 def _programs(network: Network, form: str) -> dict[str, bytes]:
@@ -165,7 +257,7 @@ def _programs(network: Network, form: str) -> dict[str, bytes]:
         programs[PREPROCESSING] = torch.export.export(resize, (images,), dynamic_shapes=(any_size,))
     files = {name: io.BytesIO() for name in programs}
     for name, program in programs.items():
-        torch.export.save(program, files[name])
+        torch.export.save(_without_sources(program), files[name])
     return {name: file.getvalue() for name, file in files.items()}
 
 
@@ -189,4 +281,24 @@ def _as_onnx(program: torch.export.ExportedProgram, model_name: str) -> bytes:
     except torch.onnx.OnnxExporterError as error:
         raise UserError(f"The model {model_name} has a step that ONNX lacks. Use --format pt2.") from error
     assert converted is not None
-    return converted.model_proto.SerializeToString()
+    model = converted.model_proto
+    _clear_notes(model)
+    return model.SerializeToString()
+
+
+def _without_sources(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Each node would name the files and quote the lines that made it."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    return program
+
+
+def _clear_notes(message: Any) -> None:
+    """The exporter's notes, on any part of an ONNX model, hold stack traces."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _clear_notes(part)

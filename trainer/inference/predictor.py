@@ -20,6 +20,7 @@ from trainer.inference import inputs
 from trainer.inference.inputs import Unreadable
 from trainer.models.base import Encoding, Intervention
 from trainer.models.network import Network
+from trainer.models.trust import trusting_code
 from trainer.runs.extractor import load_whole_network
 
 CONCEPTS_SHOWN = 12
@@ -122,8 +123,9 @@ def attribute(network: Network, encoding: Encoding, intervention: Intervention, 
 class Predictor:
     """A trained model. For a run on cached features it applies the backbone that made them."""
 
-    def __init__(self, path: str | Path, device: str = "auto") -> None:
-        self._network = load_whole_network(path).to(choose_device(device))
+    def __init__(self, path: str | Path, device: str = "auto", *, trust_code: bool = False) -> None:
+        with trusting_code(trust_code):
+            self._network = load_whole_network(path).to(choose_device(device))
         self._task = self._network.config.task
 
     @property

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from conceptry_utils.console import progress_bar
 from conceptry_utils.errors import UserError
-from conceptry_utils.files import csv_text, distinct_names, replacing
+from conceptry_utils.files import csv_text, distinct_names
 from conceptry_utils.launch import Launch
+from conceptry_utils.outputs import Outputs
 from shards.workers import ordered_map
 from trainer.distributed.devices import choose_device, torch_settings
 from trainer.distributed.ranks import Ranks
@@ -24,22 +25,25 @@ from trainer.runs.extractor import load_whole_network
 
 
 def write_predictions(
-    run: Path, images: Sequence[Path], out: Path, intervene: Settings
+    run: Path, images: Sequence[Path], out: Path, intervene: Settings, *, overwrite: bool = False
 ) -> tuple[int, list[Unreadable]]:
     """Returns the number of rows, and the unreadable images, whose rows hold only their name."""
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise UserError(f"--out takes the name of a .csv file to write, not {out}.")
+    outputs = Outputs(out.parent, [out.name], overwrite=overwrite, inputs=[run, *images])
     device, faults = choose_device(), []
     network = load_whole_network(run).to(device)
     if network.backbone is not None:
         network.backbone.laid_out()
     config, shared = network.config, intervention_of(intervene, network)
     files = list(inputs.named(images, config))
-    headings = distinct_names(["image", "label", "confidence", *(one.name for one in config.task.attributes)])
+    headings = distinct_names(
+        ["image", "label", "confidence", *(concept.name for concept in config.task.attributes)]
+    )
     workers = Ranks(device, Launch.from_environment()).loader_workers(None, images=True)
     with (
-        replacing(out) as partial_file,
-        partial_file.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        outputs.writing(),
+        outputs.staged(out.name).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
         torch_settings(device),
         progress_bar("Predicting", len(files), shown=True) as advance,
         closing(
@@ -52,10 +56,11 @@ def write_predictions(
             blank = [""] * (len(headings) - 1)
             file.write(
                 csv_text(
-                    [one, *next(rows)] if isinstance(one, str) else [one.image, *blank] for one in results
+                    [result, *next(rows)] if isinstance(result, str) else [result.image, *blank]
+                    for result in results
                 )
             )
-            faults += [one for one in results if isinstance(one, Unreadable)]
+            faults += [result for result in results if isinstance(result, Unreadable)]
             advance(len(results))
     return len(files), faults
 

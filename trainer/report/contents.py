@@ -1,12 +1,14 @@
 """The report's tables, from the audits."""
 
 import json
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 
+from conceptry_utils.locations import last_name, without_folders
 from trainer.evaluation.breakdown import UNKNOWN
-from trainer.evaluation.results import ClassScores
+from trainer.evaluation.results import AuditedData, ClassScores, Subgroup
 from trainer.metrics.table import (
     CONCEPT_LEAKAGE,
     CONDITIONS,
@@ -30,6 +32,10 @@ KINDS = {
 }
 LEAKAGE_SHOWN = {name: title for name, title in LEAKAGE.items() if name != "largest_correlation"}
 LEAST_RUNS_FOR_CORRELATION = 4
+LEAST_INDIVIDUALS, MOST_UNCOUNTED_SUBGROUPS = 5, 20
+_IDENTIFIER = re.compile(
+    r"(?i)group|(.*[\W_])?(patient|subject|participant|person|lesion|case|id)([\W_]?id)?"
+)
 
 
 def audit_table(study: Study) -> Table:
@@ -71,12 +77,29 @@ def other_data_table(study: Study) -> Table | None:
         found = (audit for run in setting.runs for audit in run.other_data)
         for audits in grouped(found, lambda audit: (audit.data.fingerprint, audit.split)):
             rows.append(
-                {"Model": setting.label, "Data": audits[0].data.location, "Split": audits[0].split}
+                {"Model": setting.label, "Data": _data_name(audits[0].data), "Split": audits[0].split}
                 | {"Seeds": _count(len(audits))}
-                | {"Seen in training": over_seeds((audit.data.seen_in_training for audit in audits), COUNT)}
+                | {"Left out as trained on": over_seeds((audit.left_out for audit in audits), COUNT)}
                 | _metric_cells([audit.metrics for audit in audits])
             )
     return Table.of("other-data", rows) if rows else None
+
+
+def overlap_notes(study: Study) -> dict[str, list[str]]:
+    """Each sentence about images that were trained on, with the models and data of which it is true."""
+    notes: dict[str, dict[str, None]] = {}
+    for setting in study.settings:
+        for run in setting.runs:
+            scored = [(setting.label, run.scores)]
+            scored += [(f"{setting.label} on {_data_name(audit.data)}", audit) for audit in run.other_data]
+            for subject, scores in scored:
+                if sentence := scores.overlap_sentence:
+                    notes.setdefault(sentence, {})[subject] = None
+    return {sentence: list(subjects) for sentence, subjects in notes.items()}
+
+
+def _data_name(data: AuditedData) -> str:
+    return f"{last_name(data.location)} ({data.fingerprint[:6]})"
 
 
 def leakage_table(study: Study) -> Table | None:
@@ -132,28 +155,45 @@ def weight_table(run: Run, name: str) -> Table | None:
     return Table.of(name, rows)
 
 
-def subgroup_table(study: Study) -> Table | None:
-    """An interval is one run's, so it is shown only where there is no other."""
+def subgroup_table(study: Study, *, private: bool = False) -> Table | None:
+    """The subgroups that may be passed on, or else the `private` rest. An interval is one run's, so it is
+    shown only where there is no other."""
     rows: list[dict[str, Cell]] = []
     for setting in study.settings:
         found = (pair for run in setting.runs if run.audit for pair in run.audit.subgroups.items())
-        for columns in grouped(found, lambda pair: pair[0]):
-            values = grouped((group for _, own in columns for group in own.groups), lambda group: group.value)
+        for pairs in grouped(found, lambda pair: pair[0]):
+            column = pairs[0][0]
+            values = grouped(
+                (group for _, table in pairs for group in table.groups), lambda group: group.value
+            )
             means = {
-                seeds[0].value: statistics.fmean(one["task_accuracy"] or 0 for one in seeds)
+                seeds[0].value: statistics.fmean(seed["task_accuracy"] or 0 for seed in seeds)
                 for seeds in values
             }
             worst = min(means, key=lambda value: (value == UNKNOWN, means[value]))
             for first, *others in values:
-                figures = _metric_cells([one.metrics for one in (first, *others)])
+                seeds = (first, *others)
+                if private != any(_exposes_individuals(column, seed, len(values)) for seed in seeds):
+                    continue
+                figures = _metric_cells([seed.metrics for seed in seeds])
                 low, high = (None, None) if others else map(Number, first.interval)
                 rows.append(
-                    {"Model": setting.label, "Column": columns[0][0], "Value": first.value}
-                    | {"Samples": over_seeds((one.samples for one in (first, *others)), COUNT)}
+                    {"Model": setting.label, "Column": column, "Value": first.value}
+                    | {"Samples": over_seeds((seed.samples for seed in seeds), COUNT)}
                     | {"Task accuracy": None, "95% interval, from": low, "to": high, **figures}
                     | {"Worst": "worst" if first.value == worst else None}
                 )
     return Table.of("subgroups", rows) if rows else None
+
+
+def _exposes_individuals(column: str, subgroup: Subgroup, subgroups: int) -> bool:
+    """Where the shards have no `group` to count people by, the column itself may be their ids."""
+    if without_folders(subgroup.value) != subgroup.value:
+        return True
+    if subgroup.individuals is not None:
+        return subgroup.individuals < LEAST_INDIVIDUALS
+    may_be_ids = column != "label" and (subgroups > MOST_UNCOUNTED_SUBGROUPS or _IDENTIFIER.fullmatch(column))
+    return subgroup.samples < LEAST_INDIVIDUALS or bool(may_be_ids)
 
 
 def class_table(setting: Setting, name: str) -> Table | None:

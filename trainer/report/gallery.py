@@ -52,7 +52,7 @@ def examples(run: Run) -> Examples:
     """Encodes only the few hundred samples that it shows or chooses from."""
     result, images = Examples(), None
     try:
-        network, shards = run.folder.network(choose_device()), run_shards(run.folder)
+        network, shards = run.folder.network(choose_device()), run_shards(run.folder, run.split)
         labels = torch.from_numpy(shards.split(run.split).labels)
         try:
             images = image_split(shards, run.split)

@@ -1,4 +1,4 @@
-"""Puts a report together and writes it."""
+"""Puts a report together: a page to pass on, with its tables and figures, and a page of examples."""
 
 import base64
 import logging
@@ -12,20 +12,20 @@ from typing import Any
 
 import jinja2
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import write_file
+from conceptry_utils.locations import last_name, without_folders
+from conceptry_utils.outputs import BLANK_SEAL, sealed
 from trainer.distributed.devices import choose_device, torch_settings, versions
 from trainer.evaluation.results import Verdict
 from trainer.report import contents, figures
 from trainer.report.differences import differences_table
 from trainer.report.figures import Picture
+from trainer.report.folder import EXAMPLES_NAME, PAGE_NAME, ReportFolder
 from trainer.report.gallery import examples
 from trainer.report.settings import Setting, Study, studies
 from trainer.report.sources import gather
 from trainer.report.tables import Number, Table
 
 log = logging.getLogger(__name__)
-PAGE_NAME = "report.html"
 REMARKS_SHOWN = 5
 MEDIA_TYPES = {"csv": "text/csv", "tex": "application/x-tex", "md": "text/markdown"}
 
@@ -35,52 +35,47 @@ class Report:
     page: Path
     verdicts: list[tuple[str, Verdict]]  # each featured setting's label and verdict
 
+    @property
+    def examples(self) -> Path:
+        return self.page.with_name(EXAMPLES_NAME)
 
-def write_report(paths: Sequence[str | Path], out: str | Path | None = None, *, title: str = "") -> Report:
+
+def write_report(
+    paths: Sequence[str | Path], out: str | Path | None = None, *, title: str = "", overwrite: bool = False
+) -> Report:
     """`out` is by default `report` inside a lone path, and otherwise in the working folder."""
     folders = [Path(path).expanduser() for path in paths]
     out = Path(out).expanduser() if out else (folders[0] if len(folders) == 1 else Path()) / "report"
+    destination = ReportFolder(out, overwrite)
     sources = gather(folders)
     found = studies(sources)
-    remarks = [*sources.notes, *(f"{place} is left out. {reason}" for place, reason in sources.left_out)]
+    remarks = [*sources.notes, *(f"Left out {remark}" for remark in sources.left_out)]
     for remark in remarks[:REMARKS_SHOWN]:
         log.warning("%s", remark)
     if len(remarks) > REMARKS_SHOWN:
-        log.warning("The report's last section lists %d more.", len(remarks) - REMARKS_SHOWN)
+        log.warning("The last section of %s lists %d more.", EXAMPLES_NAME, len(remarks) - REMARKS_SHOWN)
     if len(found) > 1:
         log.warning("The runs were trained on %d different data sets, which are reported apart.", len(found))
-    _claim(out)
     with figures.styled(), torch_settings(choose_device()):
         parts = [
             _part(study, f"data{number}-" if len(found) > 1 else "")
             for number, study in enumerate(found, start=1)
         ]
     title = title or ", ".join(folder.resolve().name for folder in folders[:4]) + ", …" * (len(folders) > 4)
-    page = _template().render(title=title, parts=parts, sources=sources, version=versions()["conceptry"])
     files = dict(file for part in parts for file in _files(part, part["prefix"]))
-    _write(out, files | {PAGE_NAME: page.encode(errors="replace")})
+    templates, version = _templates(), versions()["conceptry"]
+    for name in (EXAMPLES_NAME, PAGE_NAME):
+        page = templates.get_template(name).render(title=title, parts=parts, sources=sources, version=version)
+        files[name] = sealed(page.encode(errors="replace"))
+    destination.write(files)
     featured = [setting for study in found for setting in study.featured]
     for setting in featured:
         if setting.runs[0].value("concept_head.control.beaten") is False:
             log.warning("%s: %s", setting.label, setting.runs[0].value("concept_head.sentence"))
-    return Report(out / PAGE_NAME, [(one.label, one.verdicts()[0]) for one in featured if one.verdicts()])
-
-
-def _claim(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"{out} cannot be made: {error.strerror}. Give --out another folder.") from error
-
-
-def _write(out: Path, files: dict[str, bytes]) -> None:
-    """Removes the files that an earlier report here offered and this one lacks, and no others."""
-    earlier = (out / PAGE_NAME).read_text("utf-8", errors="replace") if (out / PAGE_NAME).is_file() else ""
-    for name, data in files.items():
-        write_file(out / name, data)
-    for name, suffix in re.findall(r'<a download="([\w-]+\.(\w+))" href="data:', earlier):
-        if (path := f"{'figures' if suffix == 'pdf' else 'tables'}/{name}") not in files:
-            (out / path).unlink(missing_ok=True)
+    return Report(
+        out / PAGE_NAME,
+        [(setting.label, setting.verdicts()[0]) for setting in featured if setting.verdicts()],
+    )
 
 
 def _part(study: Study, prefix: str) -> dict[str, Any]:
@@ -90,15 +85,17 @@ def _part(study: Study, prefix: str) -> dict[str, Any]:
         "prefix": prefix,
         "study": study,
         "first": first,
-        "source": Path(first.config["data.path"]).name if source in (None, "table", "webdataset") else source,
+        "source": last_name(first.config["data.path"]) if source in (None, "table", "webdataset") else source,
         "cached": any(run.value("cost.includes_backbone") is False for run in study.runs),
         "kinds": Counter(found[0].kind for setting in study.settings if (found := setting.verdicts())),
         "audit": contents.audit_table(study),
         "other_data": contents.other_data_table(study),
+        "overlap": contents.overlap_notes(study),
         "differences": differences_table(study),
         "head": contents.head_table(study),
-        "labelled_by": sorted({run.scores.labelled_by or "" for run in study.runs} - {""}),
+        "labelled_by": sorted({without_folders(run.scores.labelled_by or "") for run in study.runs} - {""}),
         "subgroups": contents.subgroup_table(study),
+        "private": {"subgroups": contents.subgroup_table(study, private=True)},  # becomes no file
         "curves": figures.curves(study),
         "corrupted": figures.corrupted_curves(study),
         "concept_leakage": contents.concept_leakage_table(study),
@@ -142,7 +139,7 @@ def _files(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, bytes]]:
         yield from _files(model, prefix)
 
 
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     assets = resources.files("trainer.report") / "assets"
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (assets / name).read_text(encoding="utf-8")),
@@ -153,8 +150,8 @@ def _template() -> jinja2.Template:
     )
     environment.filters["data_url"] = _data_url
     environment.tests["figure"] = lambda cell: isinstance(cell, Number)
-    environment.globals.update(kinds=contents.KINDS, media_types=MEDIA_TYPES)
-    return environment.get_template("report.html")
+    environment.globals.update(kinds=contents.KINDS, media_types=MEDIA_TYPES, seal=BLANK_SEAL)
+    return environment
 
 
 def _data_url(data: str | bytes, media_type: str) -> str:

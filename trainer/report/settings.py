@@ -1,5 +1,6 @@
 """Groups runs: by their data, and then by setting, which is a config apart from its seed and fold."""
 
+import hashlib
 import json
 import re
 import statistics
@@ -8,17 +9,19 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from conceptry_utils.locations import last_name, without_folders
 from trainer.config.changes import FREE_KEYS
 from trainer.evaluation.results import Verdict
 from trainer.metrics.statistics import pareto_front
 from trainer.models.registry import short_model_name
-from trainer.report.sources import Goal, Run, Sources
+from trainer.report.sources import Goal, Remark, Run, Sources
 from trainer.report.tables import Number
 
 T = TypeVar("T")
 RESIDUAL_KEY, DISENTANGLER_KEY = "model.residual_size", "model.disentangler.name"
 MOST_FEATURED, MOST_FEATURED_OF_SEARCH, MOST_SERIES = 16, 6, 14
 _ABOUT_LABELS = ("data.concepts", "data.exclusive_groups", "data.concept_share", "data.fold")
+_PATH_KEYS = ("backbone.weights", "train.init_from")
 TRADE_OFF = (Goal(metric="random_concepts", mode="min"), Goal(metric="task_accuracy", mode="max"))
 
 
@@ -142,8 +145,8 @@ def _one_for_each_seed(runs: list[Run], sources: Sources) -> list[Run]:
     kept = []
     for first, *copies in grouped(runs, lambda run: run.replicate):
         kept.append(first)
-        reason = f"It repeats the config and seed of {first.folder.path}."
-        sources.left_out += [(str(copy.folder.path), reason) for copy in copies]
+        reason = "It repeats the config and seed of another run.", f"That is {first.folder.path}."
+        sources.left_out += [Remark(copy.folder.path, *reason) for copy in copies]
     return sorted(kept, key=lambda run: run.replicate)
 
 
@@ -161,22 +164,37 @@ def _about_input(key: str) -> bool:
     return key.startswith(("data.", "backbone."))
 
 
-def _label(own: dict[str, Any], everyone: Sequence[dict[str, Any]], without: str = "") -> str:
+def _label(choices: dict[str, Any], everyone: Sequence[dict[str, Any]], without: str = "") -> str:
     """The model's name and disentangler, the keys that set it apart from others that share those, and
     any way in which its input is not everyone's."""
-    peers = [other for other in everyone if _name(other) == _name(own)]
+    peers = [other for other in everyone if _name(other) == _name(choices)]
 
     def differs(key: str) -> bool:
-        absent = None if key == "data.features" else own[key]
-        return any(other.get(key, absent) != own[key] for other in (everyone if _about_input(key) else peers))
+        absent = None if key == "data.features" else choices[key]
+        compared = everyone if _about_input(key) else peers
+        return any(other.get(key, absent) != choices[key] for other in compared)
 
-    keys = [key for key in own if key != without and differs(key)]
-    endings = Counter(key.rpartition(".")[2] for key in own)
-    parts = [_name(own)]
+    keys = [key for key in choices if key != without and differs(key)]
+    endings = Counter(key.rpartition(".")[2] for key in choices)
+    parts = [_name(choices)]
     for key in keys:
-        ending = key.rpartition(".")[2]
-        parts.append(f"{ending if endings[ending] == 1 else key}={_brief(own[key])}")
+        ending, value = key.rpartition(".")[2], _public(key, choices[key])
+        text = _brief(value)
+        if any(
+            other.get(key) != choices[key] and _public(key, other.get(key)) == value for other in everyone
+        ):
+            text += f" ({hashlib.sha256(json.dumps(choices[key]).encode()).hexdigest()[:6]})"  # two of a name
+        parts.append(f"{ending if endings[ending] == 1 else key}={text}")
     return ", ".join(parts)
+
+
+def _public(key: str, value: Any) -> Any:
+    """A report is passed on, so a file appears by its name alone."""
+    if key in _ABOUT_LABELS or not value:
+        return value
+    if key == "model.name":
+        return short_model_name(value)
+    return last_name(value) if key in _PATH_KEYS else without_folders(value)
 
 
 def _name(config: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -81,12 +81,23 @@ class Run:
         return found
 
 
+class Remark(NamedTuple):
+    """Why a run is left out, or lacks something."""
+
+    folder: Path
+    summary: str  # in words that may be passed on
+    detail: str = ""  # an error's text, which may name paths and samples
+
+    def __str__(self) -> str:
+        return f"{self.folder}: {self.summary} {self.detail}".rstrip()
+
+
 @dataclass
 class Sources:
     runs: list[Run] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
-    left_out: list[tuple[str, str]] = field(default_factory=list)  # a folder, and why
-    notes: list[str] = field(default_factory=list)
+    left_out: list[Remark] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
 
 
 def gather(paths: Sequence[Path]) -> Sources:
@@ -108,7 +119,7 @@ def gather(paths: Sequence[Path]) -> Sources:
             _add_run(RunFolder(folder), sources)
             advance(1)
     if not sources.runs:
-        reasons = "".join(f"\n  {folder}: {reason}" for folder, reason in sources.left_out[:10])
+        reasons = "".join(f"\n  {remark}" for remark in sources.left_out[:10])
         raise UserError(f"There is no finished run to report on.{reasons}")
     return sources
 
@@ -140,7 +151,7 @@ def _completed_trials(path: Path, sources: Sources) -> list[Path]:
     if record.winners:  # the other trials served only to choose these
         rows = [row for row in rows if row[0] in record.winners or row[1] not in (COMPLETED, "stopped")]
     sources.left_out += [
-        (str(path / "trials" / trial), f"Its status is {status}. {reason}".strip())
+        Remark(path / "trials" / trial, f"Its status is {status}.", reason)
         for trial, status, reason in rows
         if status != COMPLETED
     ]
@@ -151,29 +162,29 @@ def _completed_trials(path: Path, sources: Sources) -> list[Path]:
 def _add_run(folder: RunFolder, sources: Sources) -> None:
     """A run that cannot be read costs only its own row."""
     if folder.record_file.exists() and not folder.finished:
-        sources.left_out.append((str(folder.path), "It has not finished. Its training command resumes it."))
+        sources.left_out.append(Remark(folder.path, "It has not finished. Its training command resumes it."))
         return
     try:
         metrics, fingerprint = folder.metrics(), folder.record()["fingerprint"]
         config = flatten(folder.config().model_dump(mode="json"))
         stored = stored_audits(folder) if folder.model_file.exists() else []
     except UserError as error:
-        sources.left_out.append((str(folder.path), str(error)))
+        sources.left_out.append(Remark(folder.path, "It cannot be read.", str(error)))
         return
     split = "test" if metrics["test"] else "val"
-    own = [one for one in stored if (one.split, one.data.fingerprint) == (split, fingerprint)]
+    matching = [audit for audit in stored if (audit.split, audit.data.fingerprint) == (split, fingerprint)]
     try:
-        current = own and own[0].format_version == AUDIT_VERSION
-        audit: Scores | None = own[0] if current else audit_run(folder, split, Ranks(choose_device()))
+        current = matching and matching[0].format_version == AUDIT_VERSION
+        audit: Scores | None = matching[0] if current else audit_run(folder, split, Ranks(choose_device()))
     except DamagedFile as error:
-        sources.left_out.append((str(folder.path), str(error)))
+        sources.left_out.append(Remark(folder.path, "It cannot be read.", str(error)))
         return
     except UserError as error:
-        kept = "the audit of an earlier version" if own else "its headline scores"
-        sources.notes.append(f"{folder.path} has only {kept}. {error}")
-        audit = own[0] if own else Scores.model_validate(metrics[split])
+        kept = "the audit of an earlier version" if matching else "its headline scores"
+        sources.notes.append(Remark(folder.path, f"It has only {kept}.", str(error)))
+        audit = matching[0] if matching else Scores.model_validate(metrics[split])
     assert audit is not None
-    others = [one for one in stored if one.data.fingerprint != fingerprint]
+    others = [other for other in stored if other.data.fingerprint != fingerprint]
     sources.runs.append(
         Run(folder, config, fingerprint, split, Scores.model_validate(metrics["val"]).metrics, audit, others)
     )

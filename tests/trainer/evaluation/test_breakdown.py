@@ -11,10 +11,12 @@ from scipy.stats import binomtest
 from sklearn import metrics
 from typer.testing import CliRunner
 
+import conceptry
 from conceptry_utils.errors import UserError
 from tests.running import run
-from tests.trainer.report.making import read_table
+from tests.trainer.report.making import page_text, read_table
 from trainer.cli.main import app
+from trainer.evaluation.breakdown import check_samples
 from trainer.evaluation.corruption import salt_and_pepper
 from trainer.evaluation.evaluate import Extras, evaluate
 from trainer.metrics.concepts import ConceptColumn
@@ -116,7 +118,11 @@ def test_what_was_asked_once_stays_in_the_report(evaluated, trained):
     printed = CliRunner().invoke(app, ["evaluate", str(trained.path), "--by", "loop", "--impurity"]).stdout
     assert all(words in printed for words in ("The worst group is", "Bayes control", "(NIS)", "training"))
     report = write_report([trained.path])
-    assert {row["Column"] for row in read_table(report, "subgroups")} == {"Third", "group", "loop"}
+    assert {row["Column"] for row in read_table(report, "subgroups")} == {"Third", "loop"}
+    patient = evaluated[0]["subgroups"]["group"]["groups"][-1]
+    assert patient["individuals"] == 1
+    assert patient["value"] in page_text(report.examples)
+    assert patient["value"] not in page_text(report.page)
     assert (report.page.parent / "figures" / "corruption.pdf").exists()
 
 
@@ -136,3 +142,14 @@ def test_a_bad_request_is_refused(trained, extras, message):
 def test_samples_never_overwrite_a_file_that_is_no_table(trained):
     with pytest.raises(UserError, match=r"\.csv file"):
         evaluate(trained.path, extras=Extras(samples=trained.model_file))
+
+
+def test_samples_replace_their_own_table_and_no_other(trained, tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("image,label,a")
+    with pytest.raises(UserError, match="--overwrite"):
+        conceptry.evaluate(trained.path, samples=path)
+    assert path.read_text() == "image,label,a"
+    conceptry.evaluate(trained.path, samples=path, overwrite=True)
+    assert path.read_text().startswith("image,label,predicted")
+    assert check_samples(path).is_ours(path.name)

@@ -203,7 +203,7 @@ def test_the_api_embeds_and_reports(photos, tmp_path, caplog):
     trained = run("digits-cbm", features, tmp_path / "run", keys)
     assert "gone.pt, which does not exist, is ignored" in caplog.text
     assert not ShardSet(features).manifest.features.preprocessing.reduced_jpeg
-    assert '"maps"' in conceptry.report(trained.path).read_text()
+    assert '"maps"' in conceptry.report(trained.path).with_name("examples.html").read_text()
 
 
 def test_an_array_of_paths_is_many_images(photos):

@@ -34,10 +34,10 @@ def read_table(report, name):
 
 
 def galleries(report):
-    found = re.findall(r'<script type="application/json">(.*?)</script>', report.page.read_text("utf-8"))
+    found = re.findall(r'<script type="application/json">(.*?)</script>', report.examples.read_text("utf-8"))
     return list(map(json.loads, found))
 
 
-def page_text(report):
-    markup = re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", " ", report.page.read_text("utf-8"))
+def page_text(page):
+    markup = re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", " ", page.read_text("utf-8"))
     return " ".join(html.unescape(markup).split())

@@ -41,22 +41,20 @@ def runs(awkward, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address(runs, tmp_path_factory):
-    """Of the page alone, away from the files that were written beside it."""
-    report = write_report(list(runs.values()), tmp_path_factory.mktemp("report"))
-    return shutil.copyfile(report.page, tmp_path_factory.mktemp("alone") / "report.html").as_uri()
+def report(runs, tmp_path_factory):
+    return write_report(list(runs.values()), tmp_path_factory.mktemp("report"))
 
 
 @pytest.fixture(scope="module")
-def browser(address):
+def browser(report):
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
-@pytest.fixture
-def page(browser, address):
-    """Every test also fails on a console message, an error, a dialog or a request."""
-    page, faults = browser.new_page(), []
+def opened(browser, file, folder):
+    """The page alone, away from the files that were written beside it. Every test also fails on a console
+    message, an error, a dialog or a request."""
+    page, faults, address = browser.new_page(), [], shutil.copyfile(file, folder / file.name).as_uri()
     for event in ("console", "pageerror", "dialog"):
         page.on(event, faults.append)
     page.on("request", lambda request: request.url == address or faults.append(request.url))
@@ -64,6 +62,16 @@ def page(browser, address):
     yield page
     page.close()
     assert faults == []
+
+
+@pytest.fixture
+def page(browser, report, tmp_path_factory):
+    yield from opened(browser, report.page, tmp_path_factory.mktemp("alone"))
+
+
+@pytest.fixture
+def examples(browser, report, tmp_path_factory):
+    yield from opened(browser, report.examples, tmp_path_factory.mktemp("alone"))
 
 
 def open_tab(page, label):
@@ -79,8 +87,8 @@ def shown_probabilities(card):
 
 
 @pytest.mark.parametrize("label", ["crbm + hsic", "eecbm"])
-def test_a_correction_gives_the_probabilities_of_predict(page, runs, awkward, tmp_path, label):
-    card = open_tab(page, label).locator(".card").nth(2)
+def test_a_correction_gives_the_probabilities_of_predict(examples, runs, awkward, tmp_path, label):
+    card = open_tab(examples, label).locator(".card").nth(2)
     split = ShardSet(awkward).split("test")
     sample = list(split.names).index(card.get_attribute("data-name"))
     split.image(sample).save(tmp_path / "digit.png")
@@ -110,25 +118,35 @@ def test_a_correction_gives_the_probabilities_of_predict(page, runs, awkward, tm
     assert shown_probabilities(card) == before
 
 
-def test_a_head_that_is_not_linear_says_so_and_offers_no_correction(page):
-    panel = open_tab(page, "cbm")
+def test_a_head_that_is_not_linear_says_so_and_offers_no_correction(examples):
+    panel = open_tab(examples, "cbm")
     assert "not linear in its concepts" in panel.text_content()
     assert panel.locator(".card").count() > 0
     assert panel.locator(".controls").count() == 0
 
 
-def test_names_stay_text_and_every_picture_loads(page):
+def test_names_stay_text_and_every_picture_loads(page, examples):
     assert page.locator("h2").first.text_content() == "Verdict"
-    assert page.evaluate("window.injected") is None
-    panel = open_tab(page, "eecbm")
-    assert panel.locator("table").first.locator("tbody td:first-child").all_text_contents() == CONCEPTS
-    assert set(panel.locator(".card").first.locator(".name").all_text_contents()) == set(CONCEPTS)
-    assert (
-        "<img src=x onerror=alert(1)>" in set(page.locator(".guess bdi").all_text_contents()) <= set(CLASSES)
-    )
-    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) > 30
-    assert min(widths) > 0
+    table = open_tab(page, "eecbm").locator("table").first
+    assert table.locator("tbody td:first-child").all_text_contents() == CONCEPTS
+    card = open_tab(examples, "eecbm").locator(".card").first
+    assert set(card.locator(".name").all_text_contents()) == set(CONCEPTS)
+    guesses = set(examples.locator(".guess bdi").all_text_contents())
+    assert "<img src=x onerror=alert(1)>" in guesses <= set(CLASSES)
+    for shown, pictures in ((page, 5), (examples, 25)):
+        assert shown.evaluate("window.injected") is None
+        widths = shown.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) > pictures
+        assert min(widths) > 0
+
+
+def test_the_report_links_to_examples_that_say_what_they_hold(browser, report):
+    page = browser.new_page()
+    page.goto(report.page.as_uri())
+    assert page.locator(".card").count() == 0
+    page.get_by_role("link", name="Examples", exact=True).click()
+    assert page.locator("main > :first-child").text_content().startswith("This page holds the data")
+    assert page.locator(".card").count() > 0
 
 
 def test_a_heading_sorts_its_table(page):
@@ -154,7 +172,7 @@ def test_tables_and_figures_download_from_the_page(page):
 @pytest.mark.parametrize("preset", ["digits-cbm-bool", "digits-eecbm", "digits-codebook"])
 def test_a_categorical_concept_is_one_choice(browser, worded, tmp_path, preset):
     trained, page = short_run(preset, worded, tmp_path / "run"), browser.new_page()
-    page.goto(write_report([trained.path]).page.as_uri())
+    page.goto(write_report([trained.path]).examples.as_uri())
     card, split = page.locator(".card").first, ShardSet(worded).split("test")
     assert sorted(card.locator(".name").all_text_contents()) == ["loop", "size", "third"]
     split.image(list(split.names).index(card.get_attribute("data-name"))).save(tmp_path / "digit.png")
@@ -168,20 +186,20 @@ def test_a_categorical_concept_is_one_choice(browser, worded, tmp_path, preset):
     assert f"{max(before.values()):.1%} → " in card.locator(".before").all_text_contents()
 
 
-def test_a_picture_zooms_with_the_chosen_concepts_map(page):
-    card = open_tab(page, "eecbm").locator(".card").first
+def test_a_picture_zooms_with_the_chosen_concepts_map(examples):
+    card = open_tab(examples, "eecbm").locator(".card").first
     card.locator("button.name").first.click()
     small = card.locator("canvas").bounding_box()
     assert small == pytest.approx(card.locator("img").bounding_box(), abs=1)
     card.get_by_role("button", name="Zoom").click()
-    assert page.locator("dialog canvas").bounding_box()["width"] > 2.5 * small["width"]
-    page.keyboard.press("Escape")
+    assert examples.locator("dialog canvas").bounding_box()["width"] > 2.5 * small["width"]
+    examples.keyboard.press("Escape")
     card.locator("button.name").first.click()
-    assert page.locator("canvas").count() == 0
+    assert examples.locator("canvas").count() == 0
 
 
-def test_a_correction_that_acts_is_never_hidden(page):
-    shown = page.evaluate(
+def test_a_correction_that_acts_is_never_hidden(examples):
+    shown = examples.evaluate(
         """() => {
           const concept = at => ({name: `c${at}`, kind: "binary", columns: [at], values: []});
           const concepts = [...Array(40).keys()].map(concept);
@@ -197,12 +215,13 @@ def test_a_correction_that_acts_is_never_hidden(page):
 
 
 @pytest.mark.parametrize(("media", "width"), [("screen", 375), ("print", 720)])
-def test_nothing_is_cut_off_on_a_phone_or_on_paper(page, media, width):
-    page.set_viewport_size({"width": width, "height": 700})
-    page.emulate_media(media=media)
+def test_nothing_is_cut_off_on_a_phone_or_on_paper(page, examples, media, width):
     overflowing = """[document.documentElement, ...document.querySelectorAll(".scroll, .card, .concept-list")]
         .filter(one => one.scrollWidth > one.clientWidth).length"""
-    assert page.evaluate(overflowing) == 0
+    for shown in (page, examples):
+        shown.set_viewport_size({"width": width, "height": 700})
+        shown.emulate_media(media=media)
+        assert shown.evaluate(overflowing) == 0
     if media == "screen":
         page.get_by_role("link", name="Audit").click()
         assert page.locator("nav").bounding_box()["y"] < 0 < page.locator("#audit h2").bounding_box()["y"]

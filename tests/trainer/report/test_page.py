@@ -74,7 +74,8 @@ def test_a_search_groups_seeds_and_leads_with_its_best(search, report):
     assert float(rows[1]["Random concepts (sd)"]) == pytest.approx(statistics.stdev(values))
     assert float(trivial["Task accuracy"]) == seeds[0]["baselines"]["task_accuracy"]
     assert float(ceiling["Task accuracy"]) == seeds[0]["ceiling"]
-    assert "Its status is stopped. ASHA stopped it." in page_text(report)
+    assert "cut Its status is stopped." in page_text(report.page)
+    assert "Its status is stopped. ASHA stopped it." in page_text(report.examples)
 
 
 @pytest.mark.slow
@@ -148,9 +149,9 @@ def test_unfinished_damaged_and_repeated_runs_are_named_and_left_out(lone):
     (lone.with_name("damaged") / "model.safetensors").write_bytes(b"short")
     result = CliRunner().invoke(app, ["report", str(lone.parent), str(lone), "--out", str(lone / "out")])
     assert result.stdout.splitlines()[-1] == f"Report: {lone / 'out/report.html'}"
-    text = (lone / "out/report.html").read_text("utf-8")
+    assert "3 runs are left out" in page_text(lone / "out/report.html")
+    text = page_text(lone / "out/examples.html")
     for words in (
-        "3 runs are left out",
         "has not finished",
         "model.safetensors is damaged",
         "repeats the config",
@@ -169,7 +170,7 @@ def test_bad_paths_are_refused(lone, search, tmp_path):
         ([tmp_path / "absent"], None, "is not a folder"),
         ([tmp_path / "empty"], None, "There is no run in"),
         ([tmp_path / "search"], None, "lacks a whole search.json or results.csv"),
-        ([lone], tmp_path / "file/report", "Give --out another folder"),
+        ([lone], tmp_path / "file/report", "is a file, so nothing can be written in it"),
     ):
         with pytest.raises(UserError, match=message):
             write_report(paths, out)
@@ -199,14 +200,14 @@ def test_features_show_their_images_until_those_and_then_the_data_are_gone(awkwa
 
     shutil.rmtree(images)
     blind = write_report([run], both.page.parent)
-    assert f"no longer at {images}" in page_text(blind)
+    assert f"no longer at {images}" in page_text(blind.examples)
     assert {example["image"] for example in galleries(blind)[0]["examples"]} == {None}
     assert not list(blind.page.parent.glob("*/*hsic*"))  # nothing is left of the report before
 
     shutil.rmtree(features)
     shutil.rmtree(run / "audits")
     bare = write_report([run])
-    assert "has only its headline scores" in page_text(bare)
+    assert "has only its headline scores" in page_text(bare.page)
     assert (
         float(read_table(bare, "audit")[0]["Task accuracy"])
         == RunFolder(run).metrics()["test"]["task_accuracy"]
@@ -217,7 +218,7 @@ def test_features_show_their_images_until_those_and_then_the_data_are_gone(awkwa
 def test_runs_on_different_data_are_kept_apart(lone, digits):
     short_run("digits-cbm", digits, lone.with_name("digits"))
     both = write_report([lone.parent])
-    assert "trained on 2 different data sets" in page_text(both)
+    assert "trained on 2 different data sets" in page_text(both.page)
     models = [[row["Model"] for row in read_table(both, f"data{number}-audit")[:-2]] for number in (1, 2)]
     assert models == [["cbm"], ["crbm + hsic"]]
 
@@ -230,7 +231,7 @@ def test_audits_on_other_data_get_their_own_table(lone, awkward, tmp_path):
     audit = evaluate(lone, "val", str(other))
     (row,) = read_table(write_report([lone]), "other-data")
     assert (row["Data"], row["Split"], float(row["Task accuracy"])) == (
-        str(other),
+        "other (ffffff)",
         "val",
         audit["task_accuracy"],
     )
