@@ -15,9 +15,10 @@ from tests.running import CONCEPTRY, OFFLINE, require
 from tests.tools.make_baseline_fixture import BASELINES
 from tests.tools.make_fixtures import FIXTURES, LENGTHENED, PLACE, RUNS, SMALL
 from tests.tune.searches import rows
-from trainer.config.changes import differences, flat, kept_values, with_values
+from trainer.config.changes import differences, flat, settled_values, with_values
 from trainer.config.documents import flatten
-from trainer.config.loading import before_the_keys, build_config, load_config
+from trainer.config.loading import build_config, load_config
+from trainer.config.stored import migrated
 from trainer.evaluation.evaluate import evaluate
 from trainer.report.page import write_report
 from trainer.report.sources import gather
@@ -94,14 +95,18 @@ def test_a_search_finishes_its_last_trial_and_is_reported(stored):
 def test_its_own_training_images_are_recognised(stored):
     split = ShardSet(stored / "shards").split("train")
     manifest = split.manifest
+    images = [
+        *split.payloads(np.arange(3)),
+        *ShardSet(stored / "shards").split("test").payloads(np.arange(2)),
+    ]
     samples = [
-        conceptry.Sample(str(at), data, 0, split.concepts[at], "test")
-        for at, data in enumerate(split.payloads(np.arange(3)))
+        conceptry.Sample(str(at), data, 0, split.concepts[at], "test") for at, data in enumerate(images)
     ]
     conceptry.write_shards(
         conceptry.Source("again", manifest.concepts, manifest.classes, samples), stored / "again"
     )
-    assert evaluate(stored / "eecbm", data=str(stored / "again")).data.seen_in_training == 3
+    audit = evaluate(stored / "eecbm", data=str(stored / "again"))
+    assert (audit.samples, audit.data.seen_in_training) == (2, 3)
 
 
 @pytest.mark.parametrize("name", BASELINES)
@@ -116,8 +121,8 @@ def test_a_simplified_baseline_scores_and_resumes_as_it_did(tmp_path, name, monk
 
 def test_a_run_of_any_released_preset_resumes_by_its_name(tmp_path):
     for preset, values in expected(unpacked("version-1-baselines", tmp_path))["presets"].items():
-        stored, new = build_config(flatten(values) | before_the_keys(flatten(values))), load_config(preset)
-        assert differences(stored, with_values(new, kept_values(flat(stored), None, new))) == {}, preset
+        stored, new = build_config(migrated(flatten(values))), load_config(preset)
+        assert differences(stored, with_values(new, settled_values(flat(stored), None, new))) == {}, preset
 
 
 def test_a_released_comparison_goes_on_with_its_own_trials(tmp_path):

@@ -48,7 +48,9 @@ class Corrector:
         self.network, self.task, device = network, network.config.task, network.device
         self.drawn, self.reference = drawn, reference
         self.encoding = drawn.encoding(slice(None), slice(None), device)
-        self.truth, self.known, self.label = (tensor.to(device) for tensor in drawn.annotations)
+        self.truth, self.known, self.label = (
+            tensor.to(device) for tensor in (drawn.concepts, drawn.known, drawn.label)
+        )
         self.space = network.model.concepts
         self.marginals = network.model.marginal_logits(self.encoding.concept_logits)
         self.values = self.space.values(self.marginals)

@@ -19,7 +19,8 @@ from trainer.distributed.ranks import Ranks
 from trainer.models.annotations import Annotations
 from trainer.models.base import Encoding
 from trainer.models.network import Network
-from trainer.runs.data import Alignment, require_same_inputs
+from trainer.runs.alignment import Alignment
+from trainer.runs.data import require_same_inputs
 
 IN_MEMORY_BYTES = 64 << 20  # a larger array lives in a temporary file
 CHUNK_ROWS = 1024

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from pydantic import ValidationError
 
 from conceptry_utils.errors import DamagedFile, UserError
 from conceptry_utils.files import read_json, write_json
-from shards.encoding import encode_image
+from shards.depth import require_same_scale
 from shards.loader import LoaderOptions
-from shards.reader import ShardSet, Split
+from shards.reader import ShardSet
 from trainer.distributed.ranks import Ranks, join_ranks
 from trainer.evaluation.audit import audit
-from trainer.evaluation.breakdown import subgroup_values, subgroups, write_samples
+from trainer.evaluation.breakdown import check_samples, subgroup_values, subgroups, write_samples
 from trainer.evaluation.concept_head import random_projections
 from trainer.evaluation.corruption import corrupted_curves
 from trainer.evaluation.encoded import encode_split
@@ -28,9 +27,10 @@ from trainer.runs.data import image_split, open_shards, training_annotations
 from trainer.runs.extractor import load_whole_network
 from trainer.runs.folder import RunFolder
 from trainer.runs.splits import as_scored, in_fold
+from trainer.runs.trained import Unseen, overlap_is_ruled_out, trained_by_run, unseen_samples, without_trained
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 2  # raise it when a measure changes, and stored audits are computed again where they can be
+FORMAT_VERSION = 3  # raise it when a measure changes, and stored audits are computed again where they can be
 BATCH_SIZE = 256
 
 
@@ -42,6 +42,7 @@ class Extras:
     samples: Path | None = None  # a CSV file to write
     corrupt: Sequence[float] = ()  # levels of salt and pepper
     impurity: bool = False  # OIS and NIS
+    overwrite: bool = False  # `samples`, even if it is not a file that conceptry wrote
 
     def __post_init__(self) -> None:
         if wrong := [level for level in self.corrupt if not 0 <= level <= 1]:
@@ -76,12 +77,15 @@ def audit_run(
     batch_size: int = BATCH_SIZE,
     extras: Extras = NO_EXTRAS,
 ) -> RunAudit | None:
+    if extras.samples is not None and ranks.is_main:
+        check_samples(extras.samples, extras.overwrite)
     network, digest = folder.network(ranks.device), model_digest(folder)
     earlier = stored_audits(folder)  # refuses to go on if it would overwrite a newer format
     if ranks.is_main and not folder.finished:
         log.warning("The run in %s has not finished: these are its best weights so far.", folder.path)
-    shards, task = run_shards(folder, data), network.config.task
-    shards.check()
+    (shards, unseen), task = _scored(folder, split, data), network.config.task
+    if data is not None:
+        require_same_scale(network.config.pixel_scale, shards)
     values = {name: subgroup_values(shards.split(split), name) for name in extras.by}
     images = image_split(shards, split) if extras.corrupt else None
     workers = ranks.loader_workers(None, images=network.backbone is not None)
@@ -102,7 +106,7 @@ def audit_run(
         reference = own_reference(task, encoded)
     predictions = predict_split(network, encoded, reference)
     if extras.samples is not None:
-        write_samples(extras.samples, shards.split(split), task, predictions)
+        write_samples(extras.samples, shards.split(split), task, predictions, overwrite=extras.overwrite)
     result = RunAudit(
         format_version=FORMAT_VERSION,
         split=split,
@@ -112,13 +116,13 @@ def audit_run(
             audit(network, encoded, reference, predictions, impurity=extras.impurity, projections=projections)
         ),
     )
+    result.left_out, result.training_images_known = unseen.left_out, unseen.certain
+    result.data.seen_in_training = unseen.left_out if unseen.certain else None
     result.subgroups = {name: subgroups(predictions, cells) for name, cells in values.items()}
     if images is not None:
         whole = network if network.backbone else load_whole_network(folder.path).to(ranks.device)
         for level in sorted(set(extras.corrupt)):
             result.corrupted[f"{level:g}"] = corrupted_curves(whole, images, encoded, reference, level)
-    if data is not None and split != "train":
-        result.data.seen_in_training = _seen_in_training(folder, shards, split)
     store(folder, _with_earlier_extras(result, earlier))
     return result
 
@@ -137,7 +141,11 @@ def _with_earlier_extras(result: RunAudit, earlier: Sequence[RunAudit]) -> RunAu
     """So that a report shows all that was ever asked of these weights."""
     merged = result.model_copy()
     for old in earlier:
-        if (old.split, old.data.fingerprint) == (result.split, result.data.fingerprint):
+        if (old.split, old.data.fingerprint, old.samples) == (
+            result.split,
+            result.data.fingerprint,
+            result.samples,
+        ):
             merged.subgroups, merged.corrupted = (
                 old.subgroups | result.subgroups,
                 old.corrupted | result.corrupted,
@@ -147,9 +155,26 @@ def _with_earlier_extras(result: RunAudit, earlier: Sequence[RunAudit]) -> RunAu
     return merged
 
 
-def run_shards(folder: RunFolder, data: str | None = None) -> ShardSet:
-    """The labelled samples of `data`; or of the shards that the run was trained on, if they are the same."""
-    return as_scored(_in_runs_fold(folder, data))
+def run_shards(folder: RunFolder, split: str = "test") -> ShardSet:
+    """The run's own shards, with the samples of that split which its audit scores."""
+    return _scored(folder, split, None)[0]
+
+
+def _scored(folder: RunFolder, split: str, data: str | None) -> tuple[ShardSet, Unseen]:
+    """The labelled samples of `data`, or of the run's shards, without those of `split` that it trained on."""
+    shards = as_scored(_in_runs_fold(folder, data))
+    shards.check()
+    if _is_own(folder, shards.manifest.fingerprint) and (
+        split == "train" or overlap_is_ruled_out(folder.config(), shards)
+    ):
+        return shards, Unseen.all_of(shards.split(split))
+    trained = trained_by_run(folder, None if data is None else open_shards(data))
+    unseen = unseen_samples(shards, [split], trained)
+    return without_trained(shards, unseen), unseen[split]
+
+
+def _is_own(folder: RunFolder, fingerprint: str) -> bool:
+    return folder.record_file.exists() and fingerprint == folder.record()["fingerprint"]
 
 
 def _in_runs_fold(folder: RunFolder, data: str | None = None) -> ShardSet:
@@ -167,41 +192,6 @@ def _in_runs_fold(folder: RunFolder, data: str | None = None) -> ShardSet:
     return shards
 
 
-def _seen_in_training(folder: RunFolder, shards: ShardSet, split: str) -> int | None:
-    try:
-        scored, trained = _digests([(shards, split), (_in_runs_fold(folder), "train")])
-        seen = int(np.isin(scored, trained).sum())
-    except UserError as error:
-        log.warning("Whether these images were in the run's training split is unknown. %s", error)
-        return None
-    count = len(shards.split(split))
-    log.log(
-        logging.WARNING if seen else logging.INFO,
-        f"{seen:,} of these {count:,} images were in the run's training split, by content.",
-    )
-    return seen
-
-
-def _digests(splits: Sequence[tuple[ShardSet, str]]) -> list[np.ndarray]:
-    """Shards of format 1 store none, so their images are decoded, which --max-side may have shrunk."""
-    stored = [shards.split(name).records["digest"] for shards, name in splits]
-    sides = {shards.manifest.max_side for shards, _ in splits}
-    if all(one.all() for one in stored):
-        return stored
-    if len(sides) > 1:
-        raise UserError("Shards of format 1 can be compared only with those of the same --max-side.")
-    return [
-        own if own.all() and sides == {None} else _decoded_digests(image_split(*split))
-        for own, split in zip(stored, splits, strict=True)
-    ]
-
-
-def _decoded_digests(images: Split) -> np.ndarray:
-    parts = np.array_split(np.arange(len(images)), -(-len(images) // BATCH_SIZE))
-    digests = [encode_image(one, None)[0].digest for ids in parts for one in images.payloads(ids)]
-    return np.array(digests, np.uint64)
-
-
 def model_digest(folder: RunFolder) -> str:
     with folder.model_file.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -210,8 +200,7 @@ def model_digest(folder: RunFolder) -> str:
 def store(folder: RunFolder, result: RunAudit) -> None:
     """Other data than the run's own has its fingerprint in the file's name."""
     fingerprint = result.data.fingerprint
-    own = folder.record_file.exists() and fingerprint == folder.record()["fingerprint"]
-    name = result.split if own else f"{result.split}-{fingerprint[:12]}"
+    name = result.split if _is_own(folder, fingerprint) else f"{result.split}-{fingerprint[:12]}"
     path = folder.path / "audits" / f"{re.sub(r'[^A-Za-z0-9-]', '_', name)}.json"
     try:
         write_json(path, result.model_dump())

@@ -54,7 +54,10 @@ class Reference:
         return answers
 
     def accuracy(self, scored: Annotations) -> float:
-        parts = zip(*(tensor.split(CHUNK_ROWS) for tensor in scored), strict=True)
+        parts = zip(
+            *(tensor.split(CHUNK_ROWS) for tensor in (scored.concepts, scored.known, scored.label)),
+            strict=True,
+        )
         right = sum(int((self.probabilities(*given).argmax(1) == label).sum()) for *given, label in parts)
         return right / len(scored.label)
 
@@ -90,7 +93,7 @@ class Reference:
     @cached_property
     def _class_moments(self) -> tuple[Tensor, Tensor]:
         """Each (classes, K), in a head's units."""
-        concepts, known, label = self.fitted
+        concepts, known, label, _ = self.fitted
         values = self.space.from_data(concepts).double() * known
         counts, sums, squares = (
             torch.zeros(self.classes, values.shape[1], dtype=torch.float64).index_add_(0, label, one)

@@ -41,6 +41,23 @@ class Scores(WithFigures):
     baselines: dict[str, float | None]  # of always answering from the training split's rates
     verdict: Verdict | None = None
     labelled_by: str | None = None  # the model that labelled the concepts which this one learnt
+    left_out: int = 0  # images of the split that the model has trained on; `samples` does not count them
+    training_images_known: bool = True  # otherwise some of `samples` may have been trained on
+
+    @property
+    def overlap_sentence(self) -> str | None:
+        """What a reader must know of this split and the training images."""
+        sentences = []
+        if self.left_out:
+            sentences.append(
+                f"{self.left_out:,} of {self.left_out + self.samples:,} images are left out of these scores, "
+                "because the model or the run that it started from trained on identical ones."
+            )
+        if not self.training_images_known:
+            sentences.append(
+                "The model's training images are not all on record, so these scores may include some."
+            )
+        return " ".join(sentences) or None
 
     def baseline(self, name: str) -> float | None:
         return self.baselines.get("task_accuracy" if name in CONDITIONS else name)
@@ -82,6 +99,7 @@ class Subgroup(WithFigures):
     value: str
     samples: int
     interval: tuple[float, float]  # of its task accuracy
+    individuals: int | None = None  # how many groups of the shards, such as patients, it holds
 
 
 class Subgroups(BaseModel):
@@ -189,7 +207,7 @@ class AuditedData(BaseModel):
     fingerprint: str
     features: str | None = None
     images_fingerprint: str | None = None
-    seen_in_training: int | None = None  # of the scored images, by content; only under --data
+    seen_in_training: int | None = None  # how many were left out for that; None if it is unknown
 
 
 class RunAudit(Audit):

@@ -40,7 +40,7 @@ def print_scores(scores: Scores, split: str) -> None:
                 metric.meaning, *(figure(one, metric.format) for one in (scores[name], scores.baseline(name)))
             )
     Console().print(table)
-    _print_labeller(scores)
+    _print_remarks(scores)
     print_verdict(scores.verdict)
 
 
@@ -64,13 +64,15 @@ def print_audit(audit: RunAudit) -> None:
         f"{cost.parameters:,} parameters; {cost.flops:,} FLOPs and {cost.latency_ms:.2f} ms "
         f"for one sample{scope}.\n"
     )
-    _print_labeller(audit)
+    _print_remarks(audit)
     if head := audit.concept_head:
         Console().print(Text(head.sentence, "red" if head.control and not head.control.beaten else ""))
     print_verdict(audit.verdict)
 
 
-def _print_labeller(scores: Scores) -> None:
+def _print_remarks(scores: Scores) -> None:
+    if scores.overlap_sentence:
+        print(scores.overlap_sentence)
     if scores.labelled_by:
         print(f"The concepts are model-labelled, by {scores.labelled_by}: 'true' means that model's scores.")
 

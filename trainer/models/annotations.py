@@ -23,9 +23,11 @@ class Annotations(NamedTuple):
     concepts: Tensor  # (N, K) in the data's units, 0 where unknown
     known: Tensor  # (N, K)
     label: Tensor  # (N,)
+    group: Tensor | None = None  # (N,) equal for the samples of one person, if the data says
 
     def take(self, rows: Tensor | slice) -> "Annotations":
-        return Annotations(*(tensor[rows] for tensor in self))
+        group = None if self.group is None else self.group[rows]
+        return Annotations(self.concepts[rows], self.known[rows], self.label[rows], group)
 
     def completed(self) -> "Annotations":
         """The rows with any known concept. A gap takes the value of the class's nearest row that has one,
@@ -33,7 +35,7 @@ class Annotations(NamedTuple):
         kept = self.take(self.known.any(1))
         if kept.known.all():
             return kept
-        concepts, known, label = kept = kept.take(kept.label.argsort(stable=True))
+        concepts, known, label, _ = kept = kept.take(kept.label.argsort(stable=True))
         places = torch.arange(len(label))[:, None]
         before = places.where(known, -1).cummax(0).values
         after = places.where(known, len(label)).flip(0).cummin(0).values.flip(0)
@@ -102,7 +104,7 @@ class FittedHead(nn.Module):
     def fit(self, space: ConceptSpace, training: Annotations, class_weights: Tensor | None) -> None:
         """A sample counts by the share of its concepts that is known."""
         most = SPARSE_SAMPLES if self.sparsity else max(20_000, self.MOST_LOGITS // len(self.bias))
-        concepts, known, label = training.take(training.label != UNLABELLED).take(slice(most)).completed()
+        concepts, known, label, _ = training.take(training.label != UNLABELLED).take(slice(most)).completed()
         rows, counts = distinct_rows(torch.cat([concepts, label[:, None]], 1), known.float().mean(1))
         if not len(rows):
             return

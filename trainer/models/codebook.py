@@ -2,7 +2,8 @@
 hard ones. docs/models.md has the formulas."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import Field
@@ -11,9 +12,11 @@ from torch.nn import functional
 
 from shards.batch import Batch
 from shards.source import UNLABELLED
-from trainer.models.annotations import HEAD_PENALTY, Annotations, FittedHead, distinct_rows
+from trainer.models.annotations import HEAD_PENALTY, Annotations, FittedHead
 from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
+from trainer.models.book import class_cells, concept_vectors
 from trainer.models.criterion import Criterion, all_known_on_cpu
+from trainer.models.idle import NO_HEAD_RATE, SPARSE_PENALTY, Conditions, Idle
 from trainer.models.layers import MOST_UNITS, mlp
 from trainer.models.task import ConceptSpace, Task
 
@@ -44,16 +47,13 @@ class CodebookConfig(SparseHeadConfig):
     head_penalty: float = Field(0.003, gt=0, description=HEAD_PENALTY)
     whiten: bool = Field(True, description="Learn the concept logits along the book's whitened axes.")
 
-
-def book_entries(space: ConceptSpace, training: Annotations) -> tuple[Tensor, Tensor]:
-    """The distinct vectors in a head's units, commonest first, and their counts. Continuous concepts are 0.
-
-    A sample counts by the share of its concepts that is known.
-    """
-    concepts, known, _ = training.completed()
-    vectors = space.rounded(space.from_data(concepts)) * ~space.continuous
-    rows, counts = distinct_rows(vectors, known.float().mean(1))
-    return vectors[rows], counts
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions) | {"train.head_lr": NO_HEAD_RATE}
+        if self.head_concepts:
+            idle["model.head_penalty"] = SPARSE_PENALTY
+        if conditions.all_known and not (self.residual_size or self.lambda_class):
+            idle["model.lambda_y"] = Idle("the head is fitted", "set model.residual_size above 0")
+        return idle
 
 
 class Independent(NamedTuple):
@@ -115,13 +115,14 @@ class ClassBranch(nn.Module):
         self.register_buffer("share", torch.ones(1))
         self.register_buffer("explained", torch.zeros(classes, min(classes, concepts + 1)))
 
-    def fit(self, space: ConceptSpace, training: Annotations) -> None:
-        concepts, known, label = training.take(training.label != UNLABELLED)
+    def fit(self, space: ConceptSpace, training: Annotations, class_counts: Sequence[int]) -> None:
+        concepts, known, label, _ = training.take(training.label != UNLABELLED)
         sums, counts = (
-            torch.zeros_like(self.rates, dtype=torch.float64).index_add_(0, label, one.double())
-            for one in (space.from_data(concepts) * known, known)
+            torch.zeros_like(self.rates, dtype=torch.float64).index_add_(0, label, cells.double())
+            for cells in (space.from_data(concepts) * known, known)
         )
-        means = (sums / counts).where(counts > 0, (sums.sum(0) / counts.sum(0)).nan_to_num())
+        storable = (counts > 0) & class_cells(space, training, class_counts)
+        means = (sums / counts).where(storable, (sums.sum(0) / counts.sum(0)).nan_to_num())
         self.rates.copy_(means.clamp(RAREST, 1 - RAREST).where(space.binary, 0.5))
         # Concepts that all follow from a few classes would each repeat the same evidence.
         centred = (means - means.mean(0))[:, space.binary]
@@ -144,17 +145,19 @@ class Codebook(ConceptModel):
 
     Config = CodebookConfig
     own_rows_only = True
+    sized_by_annotations = ("book", "biases", "answers", "prior", "independent")
     book: Tensor  # (V, K)
     prior: Tensor  # (V + 1,) log frequencies
     independent: Tensor  # (V + 1,) log frequencies if concepts were independent; 0 for the outside
     typical: Tensor  # (K,) the logits of the concepts' rates, from which training starts
     answers: Tensor  # (V, classes) the head's probabilities for each vector
     whitening: Tensor | None
+    screened: Tensor  # (1,) 0 for a book from before `concept_vectors` had its rule
 
     def __init__(self, config: CodebookConfig, task: Task, width: int) -> None:
         super().__init__(config, task, width)
-        count, size = self.concepts.count, max(1, min(config.book_size, task.concept_vectors))
-        self.candidates = min(config.candidates, size + 1)
+        count, self.class_counts = self.concepts.count, task.class_counts
+        self.most_vectors, self.most_candidates = config.book_size, config.candidates
         self.dropout = nn.Dropout(config.dropout)
         self.concept_layer = mlp(width, config.hidden_size, count)
         self.residual_layer = self.offset = None
@@ -164,13 +167,10 @@ class Codebook(ConceptModel):
         self.fitted_head = FittedHead(count, len(task.classes), config.head_penalty, config.head_sparsity)
         self.sharpness = nn.Parameter(torch.ones(1))  # a
         self.cooccurrence = nn.Parameter(torch.ones(1))  # b
-        self.biases = nn.Parameter(torch.zeros(size))  # d
+        self._new_book(0)
         self.log_precision = nn.Parameter(torch.zeros(count)) if self.concepts.has_graded else None
-        self.register_buffer("book", torch.zeros(size, count))
         self.register_buffer("typical", torch.zeros(count))
-        self.register_buffer("answers", torch.ones(size, len(task.classes)))
-        self.register_buffer("prior", torch.zeros(size + 1))
-        self.register_buffer("independent", torch.zeros(size + 1))
+        self.register_buffer("screened", torch.ones(1))
         self.register_buffer("whitening", torch.eye(count) if config.whiten else None)
         self.class_branch = None
         if config.lambda_class:
@@ -179,21 +179,40 @@ class Codebook(ConceptModel):
         self.loss_weights["vector"] = config.lambda_v
         if config.lambda_c is None:
             self.loss_weights["concept"] = count / 20
+        self.register_load_state_dict_pre_hook(Codebook._make_room)
+
+    def _new_book(self, size: int) -> None:
+        zeros = self.concepts.offset.new_zeros
+        self.candidates = min(self.most_candidates, size + 1)
+        self.register_buffer("book", zeros(size, self.concepts.count))
+        self.register_buffer("answers", zeros(size, len(self.class_counts)))
+        self.register_buffer("prior", zeros(size + 1))
+        self.register_buffer("independent", zeros(size + 1))
+        if hasattr(self, "biases"):
+            del self.biases
+        # d. DDP and ZeRO cannot train an empty parameter.
+        self.biases = nn.Parameter(zeros(size)) if size else nn.Buffer(zeros(0))
+
+    def _make_room(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        if len(stored := state[f"{prefix}book"]) != len(self.book):
+            self._new_book(len(stored))
+        state.setdefault(f"{prefix}screened", torch.zeros(1))
 
     @torch.no_grad()
     def fit_annotations(self, training: Annotations, criterion: Criterion) -> None:
         self.fitted_head.fit(self.concepts, training, criterion.class_weights)
         if self.class_branch is not None:
-            self.class_branch.fit(self.concepts, training)
-        vectors, counts = book_entries(self.concepts, training)
+            self.class_branch.fit(self.concepts, training, self.class_counts)
+        vectors, counts, storable = concept_vectors(self.concepts, training, self.class_counts)
+        book, kept = vectors[storable][: self.most_vectors], counts[storable][: self.most_vectors]
+        if not book.equal(self.book):  # after `train.init_from`, the same book keeps its biases
+            self._new_book(len(book))
+        self.screened.fill_(1)
         if not len(vectors):
             return
-        book, kept = vectors[: len(self.book)], counts[: len(self.book)]
-        if not book.equal(self.book):  # after `train.init_from`, on other annotations
-            self.biases.zero_()
         self.book.copy_(book)
         self.answers.copy_(self.fitted_head(book).softmax(1))
-        # Good and Turing: a new sample has a new vector about as often as vectors occur just once.
+        # After Good and Turing, a vector that occurs just once counts as a new one.
         outside = (counts.sum() - kept[kept > 1].sum() + 0.5) / (counts.sum() + 1)
         self.prior.copy_(torch.cat([(1 - outside) * kept / kept.sum(), outside[None]]).log())
         rates = (counts / counts.sum()).float()[None] @ vectors
@@ -318,7 +337,7 @@ class Codebook(ConceptModel):
         labels = factors * (shares @ self.answers)
         # The likeliest others are overwritten one by one. Outside the book, the likeliest stands for all.
         best, places = weights.masked_fill(agreeing, 0).topk(self.candidates, 1)
-        inside = self.book[places.clamp(max=len(self.book) - 1)]
+        inside = functional.pad(self.book, (0, 0, 0, 1))[places]
         vectors = inside.where(places[:, :, None] < len(self.book), space.rounded(means)[:, None])
         vectors = means[:, None].where((mask | space.continuous)[:, None], vectors)
         others = (self.fitted_head(vectors) + offsets[:, None]).softmax(2)
@@ -354,7 +373,7 @@ def _whitening(book: Tensor, binary: Tensor) -> Tensor:
     """Graded and continuous concepts pass through, since their logits are z-scores."""
     whitening, centred = torch.eye(len(binary)), (book - book.mean(0))[:, binary].double()
     values, axes = torch.linalg.eigh(centred.T @ centred)
-    if len(values) and values.mean() > 0:
+    if len(book) and len(values) and values.mean() > 0:
         factors = (values + 0.05 * values.mean()).rsqrt()
         whitening[binary[:, None] & binary] = ((axes * factors) @ axes.T).float().flatten()
     return whitening

@@ -19,7 +19,6 @@ class Task(Frozen):
     concept_std: tuple[float, ...]
     class_counts: tuple[int, ...]
     known_share: float = 1.0  # of the concept cells
-    concept_vectors: int = 0  # how many distinct ones there are; counted only for a model with a book
     categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
     labelled_by: str | None = None  # the model that scored them, if they are phrases
 

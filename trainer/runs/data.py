@@ -1,20 +1,18 @@
-"""Opens a run's shards, and lines their concepts and classes up with a model's by name."""
+"""Opens a run's shards, and takes from them what a model is built and fitted to."""
 
-import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from conceptry_utils.errors import UserError, suggestion
 from conceptry_utils.files import cache_folder
-from shards.attributes import attributes, exclusive_groups, value_groups
+from shards.attributes import attributes, exclusive_groups
 from shards.batch import Batch
+from shards.depth import float_range
 from shards.manifest import FORMAT_VERSION, MANIFEST_NAME, FeatureInfo, Manifest
 from shards.reader import ShardSet, Split
 from shards.source import UNLABELLED, Concept
@@ -22,12 +20,11 @@ from trainer.config.schema import BUILT_IN_DIGITS, Config
 from trainer.metrics.statistics import seeded_rows
 from trainer.models.annotations import Annotations
 from trainer.models.backbones import TimmRecord
-from trainer.models.codebook import CodebookConfig, book_entries
 from trainer.models.network import NetworkConfig
-from trainer.models.task import ConceptSpace, Task
+from trainer.models.task import Task
+from trainer.runs.alignment import Alignment
 from trainer.runs.folder import RunFolder
 
-log = logging.getLogger(__name__)
 MOST_CELLS, LEAST_ANNOTATED = 10_000_000, 10_000  # of the training annotations that are fitted to
 
 
@@ -81,9 +78,6 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         categorical=tuple(name for name in exclusive if name not in divided),
         labelled_by=manifest.labelled_by(manifest.concepts[column] for column in columns),
     )
-    if isinstance(config.model, CodebookConfig):
-        vectors, _ = book_entries(ConceptSpace(task), training_annotations(shards, task))
-        task = task.model_copy(update={"concept_vectors": len(vectors)})
     features, timm = manifest.features, None
     if features is None:
         timm = RunFolder(config.run.dir).timm_record(config.backbone.name)
@@ -100,6 +94,7 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         timm=timm,
         pixel_range=manifest.pixel_range,
         float_pixels=manifest.float_pixels,
+        float_range=float_range(shards),
     )
 
 
@@ -108,12 +103,20 @@ def training_annotations(shards: ShardSet, task: Task, least: int = LEAST_ANNOTA
     split = shards.split("train")
     annotated = torch.from_numpy(split.known.any(1))
     order = seeded_rows(len(split), len(split))
-    rows = order[annotated[order]][: max(least, MOST_CELLS // len(task.concepts))]
+    rows = order[annotated[order]][: annotation_limit(task, least)]
     concepts, known, label = (
         torch.from_numpy(array[rows.numpy()]) for array in (split.concepts, split.known, split.labels)
     )
     batch = Alignment.between(shards, task)(Batch(torch.empty(0), concepts, known, label, rows))
-    return Annotations(batch.concepts, batch.known, batch.label)
+    group = None
+    if (names := split.columns.get("group")) is not None:
+        people = [names[row] or f"\n{row}" for row in rows.tolist()]  # a sample with none stands alone
+        group = torch.from_numpy(np.unique(people, return_inverse=True)[1])
+    return Annotations(batch.concepts, batch.known, batch.label, group)
+
+
+def annotation_limit(task: Task, least: int = LEAST_ANNOTATED) -> int:
+    return max(least, MOST_CELLS // len(task.concepts))
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:
@@ -144,62 +147,6 @@ def _chosen_columns(
     return [column for column, concept in enumerate(concepts) if {concept.name, concept.group} & set(choice)]
 
 
-@dataclass(frozen=True)
-class Alignment:
-    """Rewrites a batch from the shards' concept columns and class numbers to a model's."""
-
-    columns: Tensor | None  # (K,) the shards' column for each of the model's concepts; None if the same
-    labels: Tensor | None  # the model's number for each of the shards' classes; None if the same
-    present: Tensor | None = None  # (K,) False for a categorical concept's value that no sample there has
-
-    @classmethod
-    def between(cls, shards: ShardSet, task: Task) -> "Alignment":
-        manifest = shards.manifest
-        column_of = {concept.name: column for column, concept in enumerate(manifest.concepts)}
-        stored, absent = value_groups(manifest.concepts) if task.categorical else {}, dict[str, int]()
-        for own in (one for one in task.attributes if one.values and one.name in stored):
-            if new := sorted(set(stored[own.name].values) - set(own.values)):
-                raise UserError(
-                    f"{shards.location} has the value '{new[0]}' of '{own.name}', which the model lacks."
-                )
-            lacking = set(own.values) - set(stored[own.name].values)
-            absent |= {f"{own.name}::{value}": stored[own.name].columns[0] for value in lacking}
-        column_of |= absent
-        for concept in task.concepts:
-            if concept.name not in column_of:
-                hint = suggestion(concept.name, column_of)
-                raise UserError(f"{shards.location} lacks the model's concept '{concept.name}'. {hint}")
-            if (kind := manifest.concepts[column_of[concept.name]].kind) != concept.kind:
-                raise UserError(
-                    f"'{concept.name}' is {kind} in {shards.location}, but {concept.kind} in the model."
-                )
-        label_of = {name: label for label, name in enumerate(task.classes)}
-        for name in manifest.classes:
-            if name not in label_of:
-                hint = suggestion(name, label_of)
-                raise UserError(f"{shards.location} has the class '{name}', which the model lacks. {hint}")
-        columns = [column_of[concept.name] for concept in task.concepts]
-        labels = [label_of[name] for name in manifest.classes]
-        return cls(
-            None if columns == list(range(len(manifest.concepts))) else torch.tensor(columns),
-            None
-            if labels == list(range(len(labels)))
-            else torch.tensor([*labels, UNLABELLED]),  # at index -1
-            torch.tensor([concept.name not in absent for concept in task.concepts]) if absent else None,
-        )
-
-    def __call__(self, batch: Batch) -> Batch:
-        if self.columns is not None:
-            batch = batch._replace(
-                concepts=batch.concepts[:, self.columns], known=batch.known[:, self.columns]
-            )
-        if self.present is not None:
-            batch = batch._replace(concepts=batch.concepts * self.present)
-        if self.labels is not None:
-            batch = batch._replace(label=self.labels[batch.label])
-        return batch
-
-
 def require_same_inputs(network_config: NetworkConfig, manifest: Manifest, location: str) -> None:
     """A model trained on cached features can only read features made in the same way."""
     trained, given = network_config.features, manifest.features
@@ -215,12 +162,21 @@ def require_same_inputs(network_config: NetworkConfig, manifest: Manifest, locat
             f"The model takes features of {trained.origin}, which {location} does not hold. "
             f"Make them with `conceptry {command}` and the same options."
         )
-    if given.preprocessing != trained.preprocessing:
-        log.warning(
-            "The model's features and those in %s differ in `conceptry embed --reduced-jpeg`. If the images "
-            "are large JPEGs, some answers will too.",
-            location,
+    if given.preprocessing != trained.preprocessing and _may_hold_large_jpegs(given):
+        raise UserError(
+            f"The model's features and those in {location} differ in how JPEGs were decoded. Make them with "
+            f"`conceptry embed` {'and' if trained.preprocessing.reduced_jpeg else 'but no'} --reduced-jpeg."
         )
+
+
+def _may_hold_large_jpegs(features: FeatureInfo) -> bool:
+    """Only those are decoded at a reduced size."""
+    try:
+        records = ShardSet(features.source_path).everything().records
+    except UserError:
+        return True
+    large = np.minimum(records["height"], records["width"]) >= 2 * features.preprocessing.image_size
+    return bool((large & records["plain_jpeg"]).any())
 
 
 def _recipe(features: FeatureInfo) -> tuple[object, ...]:

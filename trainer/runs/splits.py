@@ -3,6 +3,9 @@
 import copy
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from conceptry_utils.errors import UserError
 from shards.reader import ShardSet, Split
@@ -44,16 +47,51 @@ def in_fold(shards: ShardSet, fold: str | None) -> ShardSet:
     """Train and val are pooled and divided again. The test split stays, and no fold depends on `run.seed`."""
     if fold is None:
         return shards
-    number, count = map(int, fold.split("/"))
+    pool, folds = _pooled(shards, fold)
+    if "fold" not in pool.columns:
+        folds = _with_copies_together(pool, folds)
+    return _divided(shards, pool, folds, fold)
+
+
+def dealt_fold(shards: ShardSet, fold: str) -> ShardSet:
+    """Before identical images are brought together, which runs of formats 1 and 2 trained on."""
+    return _divided(shards, *_pooled(shards, fold), fold)
+
+
+def _pooled(shards: ShardSet, fold: str) -> tuple[Split, NDArray[np.int64]]:
     pool = shards.split("train")
     if "val" in shards.splits:
         pool = pool.followed_by(shards.split("val"))
-    held = np.array(_folds(pool, count, shards.location)) == number - 1
-    if not held.any():
+    return pool, np.array(_folds(pool, int(fold.partition("/")[2]), shards.location))
+
+
+def _divided(shards: ShardSet, pool: Split, folds: NDArray[np.int64], fold: str) -> ShardSet:
+    held = folds == int(fold.partition("/")[0]) - 1
+    if held.all() or not held.any():
         raise UserError(f"data.fold={fold} is empty: {shards.location} has too few samples or groups.")
     return shards.with_splits(
         {"train": pool.select(np.flatnonzero(~held)), "val": pool.select(np.flatnonzero(held))}
     )
+
+
+def _with_copies_together(pool: Split, folds: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Samples that identical images and groups connect move to the smallest of their folds."""
+    digests = pool.records["digest"]
+    if not digests.all() or len(np.unique(digests)) == len(pool):
+        return folds
+    keys = [digests, *([list(pool.columns["group"])] if "group" in pool.columns else [])]
+    firsts = [np.take(*np.unique(key, return_index=True, return_inverse=True)[1:]) for key in keys]
+    samples = np.tile(np.arange(len(pool)), len(keys))
+    links = coo_array((np.ones(len(samples)), (samples, np.concatenate(firsts))), shape=(len(pool),) * 2)
+    units = connected_components(links, directed=False)[1]
+    folds, sizes = folds.copy(), np.bincount(folds)
+    order = units.argsort(kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(units[order])) + 1):
+        if len(members) > 1 and len(divided := np.unique(folds[members])) > 1:
+            np.subtract.at(sizes, folds[members], 1)
+            folds[members] = smallest = divided[sizes[divided].argmin()]
+            sizes[smallest] += len(members)
+    return folds
 
 
 def _folds(pool: Split, count: int, location: str) -> list[int]:

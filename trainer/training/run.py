@@ -4,6 +4,7 @@ import logging
 import socket
 import threading
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from conceptry_utils.errors import Diverged, Interrupted, UserError
 from conceptry_utils.files import naming_a_full_disk
 from conceptry_utils.process import stop_on_signals
+from shards.source import UNLABELLED
 from trainer.config.changes import differences, with_values
 from trainer.config.schema import Config
 from trainer.distributed.devices import device_name, versions
@@ -22,7 +24,16 @@ from trainer.models.backbones import precision_on
 from trainer.runs.checkpoints import Checkpoint, checkpoint_paths, load_checkpoint, newest_whole_checkpoint
 from trainer.runs.data import absolute_location
 from trainer.runs.folder import CheckpointWriter, RunFolder
-from trainer.runs.weights import load_model, save_model
+from trainer.runs.trained import (
+    Images,
+    Unseen,
+    overlap_is_ruled_out,
+    record_trained,
+    trained_by_config,
+    unseen_samples,
+    without_trained,
+)
+from trainer.runs.weights import reload_model, save_model
 from trainer.training.engine import Engine, snapshot
 from trainer.training.logger import TrainingLogger, write_extras
 from trainer.training.loop import Loop, Outputs, ValidationHook
@@ -32,6 +43,7 @@ from trainer.training.setup import (
     build_network,
     calibrate,
     fit_annotations,
+    require_trained_head,
     set_up_run,
 )
 
@@ -69,8 +81,8 @@ def _train_on(
     stop: threading.Event,
     on_validation: ValidationHook | None,
 ) -> None:
-    kept = ranks.broadcast(folder.kept_values(config) if ranks.is_main else {})
-    setup = set_up_run(config := with_values(config, kept), ranks)
+    settled = ranks.broadcast(folder.settled_values(config) if ranks.is_main else {})
+    setup = set_up_run(config := with_values(config, settled), ranks)
     finished = False
     if ranks.is_main:
         stack.enter_context(folder.locked())
@@ -79,12 +91,12 @@ def _train_on(
     if ranks.broadcast(finished):
         log.info("The run in %s has already finished.", folder.path)
         return
-    loop = _start(setup, ranks, folder, stack)
+    loop, unseen = _start(setup, ranks, folder, stack)
     try:
         with closing(loop.validation):
             loop.run(stop, on_validation)
             weights, best_step = loop.chosen_weights()
-        _finish(loop, folder, weights, best_step)
+        _finish(loop, folder, weights, best_step, unseen)
     except Diverged as error:
         if loop.outputs is not None:
             loop.outputs.checkpoints.wait()
@@ -96,7 +108,9 @@ def _train_on(
     ranks.barrier()
 
 
-def _start(setup: RunSetup, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> Loop:
+def _start(
+    setup: RunSetup, ranks: Ranks, folder: RunFolder, stack: ExitStack
+) -> tuple[Loop, dict[str, Unseen]]:
     checkpoint = _resume_point(folder, ranks)
     if ranks.is_main and checkpoint is None and folder.finished and folder.model_file.exists():
         raise UserError(
@@ -108,16 +122,22 @@ def _start(setup: RunSetup, ranks: Ranks, folder: RunFolder, stack: ExitStack) -
         raise UserError(
             f"The run in {folder.path} is being lengthened, and has reached step {step}. Go beyond that."
         )
+    trained, unseen = _overlap(setup, folder if checkpoint else None) if ranks.is_main else (None, {})
+    unseen = ranks.broadcast(unseen)
+    setup = replace(setup, shards=without_trained(setup.shards, unseen))
     network = build_network(setup.config, setup.network_config, ranks, checkpoint)
+    require_trained_head(setup, network)
     if checkpoint is None:
         fit_annotations(network, setup.config.train, setup.shards)
     kernel = network.model.prepare_kernels(ranks.device)
     engine = stack.enter_context(closing(build_engine(setup.config, ranks, network)))
     if not ranks.is_main:
-        return Loop(setup, engine, None, checkpoint)
+        return Loop(setup, engine, None, checkpoint), unseen
     train = setup.config.train
     start, task = _describe_start(engine, kernel, step), network.config.task
     folder.begin(setup.config, setup.shards.manifest.fingerprint, setup.network_config.timm, start)
+    if trained is not None:
+        record_trained(folder, trained)
     inputs = network.backbone.config.name if network.backbone else "cached features"
     log.info(
         f"Training {network.config.model.name} on {inputs}: {len(task.attributes)} concepts, "
@@ -125,18 +145,7 @@ def _start(setup: RunSetup, ranks: Ranks, folder: RunFolder, stack: ExitStack) -
         f"on {ranks.device.type} in {start['precision']}, {train.strategy} ({engine.kind})"
         + (f", Langevin back end: {kernel}." if kernel else ".")
     )
-    for name, info in setup.shards.manifest.splits.items():
-        scored = len(setup.shards.split(name)) if name in setup.shards.splits else 0
-        if name != "train" and scored < info.count and not setup.config.data.fold:
-            log.info(
-                "%d sample(s) of the %s split have no label, and are not scored.", info.count - scored, name
-            )
-    if setup.last_step <= (concept_steps := network.model.encoder_epochs * setup.steps_per_epoch):
-        log.warning(
-            "The model trains its concepts alone for %d steps, so train.max_steps ends the run with an "
-            "untrained head. Lower train.epochs instead.",
-            concept_steps,
-        )
+    _mention_unscored(setup, unseen)
     if step:
         log.info("Resuming from step %d.", step)
     monitor = TrainingLogger(folder.tensorboard, range(step, setup.last_step), setup.steps_per_epoch)
@@ -144,7 +153,29 @@ def _start(setup: RunSetup, ranks: Ranks, folder: RunFolder, stack: ExitStack) -
     saver = stack.enter_context(
         closing(CheckpointWriter(folder, setup.network_config, train.keep_checkpoints))
     )
-    return Loop(setup, engine, Outputs(monitor, saver), checkpoint)
+    return Loop(setup, engine, Outputs(monitor, saver), checkpoint), unseen
+
+
+def _overlap(setup: RunSetup, resumed: RunFolder | None) -> tuple[Images | None, dict[str, Unseen]]:
+    """The images that the run trains on, and the other splits' samples that are not among them."""
+    shards = setup.shards
+    scored = [name for name in shards.splits if name != "train"]
+    if overlap_is_ruled_out(setup.config, shards):
+        return None, {name: Unseen.all_of(shards.split(name)) for name in scored}
+    trained = trained_by_config(setup.config, shards, resumed)
+    return trained, unseen_samples(shards, scored, trained)
+
+
+def _mention_unscored(setup: RunSetup, unseen: dict[str, Unseen]) -> None:
+    for name in setup.annotated.splits:
+        if name != "train" and (count := int((setup.annotated.split(name).labels == UNLABELLED).sum())):
+            log.info("%d sample(s) of the %s split have no label, and are not scored.", count, name)
+        if name in unseen and (count := unseen[name].left_out):
+            log.info(
+                "%d image(s) of the %s split are identical to training images, and are not scored.",
+                count,
+                name,
+            )
 
 
 def _resume_point(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
@@ -173,14 +204,16 @@ def _describe_start(engine: Engine, kernel: str | None, step: int) -> dict[str, 
     }
 
 
-def _finish(loop: Loop, folder: RunFolder, weights: dict[str, torch.Tensor], best_step: int) -> None:
+def _finish(
+    loop: Loop, folder: RunFolder, weights: dict[str, torch.Tensor], best_step: int, unseen: dict[str, Unseen]
+) -> None:
     setup, ranks, outputs = loop.setup, loop.ranks, loop.outputs
     if outputs is not None:
         outputs.checkpoints.wait()
         save_model(folder.next_model_file, setup.network_config, weights, best_step)
     ranks.barrier()
     # Scoring the stored file gives the figures that `conceptry evaluate` will.
-    network = load_model(folder.next_model_file, ranks.device)
+    network = reload_model(folder.next_model_file, setup.config.model.name, ranks.device)
     if network.model.calibration_split is not None:
         calibrate(network, setup, ranks)
         ranks.barrier()
@@ -192,12 +225,16 @@ def _finish(loop: Loop, folder: RunFolder, weights: dict[str, torch.Tensor], bes
                 best_step,
             )
         ranks.barrier()
-        network = load_model(folder.next_model_file, ranks.device)
+        network = reload_model(folder.next_model_file, setup.config.model.name, ranks.device)
     metrics: dict[str, Any] = {"steps": loop.state.step, "best_step": best_step}
     for split in ("val", "test"):
         present = split in setup.shards.splits
         encoded = encode_split(network, setup.shards, split, setup.loader_options, ranks) if present else None
-        metrics[split] = None if encoded is None else score(network, encoded, setup.reference).model_dump()
+        metrics[split] = None
+        if encoded is not None:
+            scores = score(network, encoded, setup.reference)
+            scores.left_out, scores.training_images_known = unseen[split].left_out, unseen[split].certain
+            metrics[split] = scores.model_dump()
         if split == "val" and setup.config.train.tensorboard_extras and outputs and encoded is not None:
             write_extras(
                 outputs.logger.writer, loop.state.step, network, setup.shards, split, encoded, setup.reference

@@ -77,7 +77,12 @@ def _copy_by_name(trained: Network, network: Network) -> list[str]:
     tasks = trained.config.task, network.config.task
     same = (tasks[0].concepts, tasks[0].classes) == (tasks[1].concepts, tasks[1].classes)
     layouts, fresh = (_layouts(trained), _layouts(network)), []
+    refitted = network.model.sized_by_annotations
+    if same and refitted:
+        network.model.load_state_dict({name: old[name] for name in refitted}, strict=False)
     for name, target in new.items():
+        if name in refitted:
+            continue
         # A disentangler's inputs interleave concepts and side channel, and it relearns quickly.
         # Nor can entries be matched where there is one for each pair or group of concepts.
         unmatched = name.startswith("disentangler.") or any(besides < 0 for *_, besides in layouts[1][name])

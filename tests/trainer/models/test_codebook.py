@@ -13,9 +13,8 @@ from tests.running import run
 from tests.trainer.evaluation.constructed import WIDTH, network_of, one_hot
 from trainer.models.annotations import Annotations, FittedHead
 from trainer.models.base import Encoding, Intervention, Step
-from trainer.models.codebook import book_entries
 from trainer.models.criterion import Criterion
-from trainer.models.task import ConceptSpace, Task
+from trainer.models.task import Task
 
 NAMES = ["a", "b", "c::x", "c::y", "c::z"]
 VECTORS = torch.tensor([[a, b, *np.eye(3)[c]] for a, b, c in product(range(2), range(2), range(3))])
@@ -36,7 +35,6 @@ def fitted(concepts, label, names, kinds=None, known=None, **keys):
         categorical=["c"] * ("c::x" in names),
     )
     training = Annotations(concepts * known, known, label)
-    task = task.model_copy(update={"concept_vectors": len(book_entries(ConceptSpace(task), training)[0])})
     model = network_of(task, name="codebook", **({"residual_size": 2} | keys)).model
     model.fit_annotations(training, Criterion(task))
     return model.requires_grad_(False), task
@@ -58,6 +56,7 @@ def posterior(logits):
 
     logits, shares = logits.double(), COUNTS / 100.0
     rates, outside = shares.double() @ VECTORS, (2 + 0.5) / 101
+    shares = COUNTS * (COUNTS >= 5) / 98.0  # two vectors belong to one sample each
     own = independent(logits[:, 0].sigmoid(), logits[:, 1].sigmoid(), logits[:, 2:].softmax(1))
     return own * (1 - outside) * shares / independent(rates[0], rates[1], rates[2:]), own * outside
 
@@ -94,7 +93,7 @@ def test_the_vector_loss_is_that_of_the_known_cells_even_outside_the_book(small)
     weights = sum(posterior(model.encode(batch.inputs).concept_logits))
     expected = -((weights * agree(known, values)).sum(1) / weights.sum(1)).log().mean()
     assert float(model(batch, Step(Criterion(task)))["vector"]) == pytest.approx(float(expected), rel=1e-5)
-    assert model.in_book(batch.concepts, known).equal((agree(known, values) & (COUNTS > 0)).any(1))
+    assert model.in_book(batch.concepts, known).equal((agree(known, values) & (COUNTS >= 5)).any(1))
 
 
 def test_grades_are_whole_and_a_corrected_one_moves_the_others():

@@ -110,9 +110,7 @@ def test_a_sealed_eecbm_makes_up_for_unknown_concepts_with_hsic(digits, tmp_path
 
 
 @pytest.mark.parametrize("on_features", [False, True])
-def test_an_external_test_set_is_checked_against_training_by_content(
-    worded, features, tmp_path, caplog, on_features
-):
+def test_an_external_test_set_is_checked_against_training_by_content(worded, features, tmp_path, on_features):
     stored = ShardSet(worded)
     samples = [
         conceptry.Sample(
@@ -131,7 +129,7 @@ def test_an_external_test_set_is_checked_against_training_by_content(
         embed(data, data := tmp_path / "features", BackboneConfig(name="tiny"), Preprocessing(image_size=8))
     trained = run("digits-cbm", features if on_features else worded, tmp_path / "run", BRIEF)
     audit = evaluate(trained.path, data=str(data))
-    assert audit.data.seen_in_training == 7
+    assert (audit.samples, audit.data.seen_in_training) == (13, 7)
     encoded_split = encode_split(
         trained.network(),
         ShardSet(data),
@@ -140,7 +138,6 @@ def test_an_external_test_set_is_checked_against_training_by_content(
         Ranks(torch.device("cpu")),
     )
     assert encoded_split.concepts.unique(dim=0).tolist() == [[0, 1, 0, 0, 1, 0]]
-    assert "7 of these 20 images were in the run's training split" in caplog.text
     with pytest.raises(UserError, match="no training split"):
         run("digits-cbm", data, tmp_path / "none")
 
