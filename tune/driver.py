@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import Future
+from contextvars import copy_context
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,7 @@ from ray.tune.search import Searcher
 
 from conceptry_utils.files import write_file
 from conceptry_utils.process import environment
+from trainer.models.trust import code_is_trusted
 from tune.channel import Outcome, Status
 from tune.cluster import count_slots, live_nodes
 from tune.display import Display
@@ -67,7 +69,7 @@ class Dispatcher(tune.Callback):
 
         # On the main thread, Tune would take over SIGINT and SIGUSR1 and end trials unsaved.
         with environment(_TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(self.slots)}):
-            threading.Thread(target=fit, daemon=True).start()
+            threading.Thread(target=copy_context().run, args=(fit,), daemon=True).start()
             finished.result()
 
     def _fit(self) -> None:
@@ -111,7 +113,8 @@ class Dispatcher(tune.Callback):
         group, trial = ready
         config = self.features.substitute(self.folder.config(group, trial))
         judged = self.halving is not None and trial is group.seeds[0]
-        request = TrialRequest(config, judged, self.resources.workers, self.resources.cpus, self.gpus)
+        workers, cpus = self.resources.workers, self.resources.cpus
+        request = TrialRequest(config, judged, workers, cpus, self.gpus, code_is_trusted())
         trial.status, self.active[tune_id] = Status.RUNNING, (trial, request)
         return request
 

@@ -9,10 +9,14 @@ from typing import Any
 
 from conceptry_utils.errors import UserError
 from conceptry_utils.files import read_json, write_json
-from trainer.config.changes import FREE_KEYS, flat, kept_values, origin_record
+from trainer.config.changes import FREE_KEYS, flat, settled_values
 from trainer.config.documents import flatten
-from trainer.config.loading import BEFORE_THE_KEY, config_keys
+from trainer.config.loading import config_keys
+from trainer.config.request import Request
 from trainer.config.schema import Config
+from trainer.config.stored import migrated, unrecorded_model_values
+from trainer.models.registry import plug_in_of, short_model_name
+from trainer.models.trust import remember
 from trainer.runs.folder import RunFolder
 from tune.proposals import Proposer
 from tune.space import Setting, Space
@@ -20,9 +24,22 @@ from tune.spec import FORMAT_VERSION
 from tune.trials import Group, Trial, candidates
 
 log = logging.getLogger(__name__)
+# All that a search may replace or delete. A folder that holds one of these and no search is not ours.
+_WRITTEN = (
+    "trials",
+    "results.csv",
+    "settings.csv",
+    "winners.csv",
+    "best.yaml",
+    "hparams",
+    ".ray",
+    "run.json",
+)
 
 
 class SearchFolder:
+    """A search's settings and trials, as far as they have been proposed."""
+
     def __init__(self, space: Space, fingerprints: Sequence[str]) -> None:
         self.space, self.spec = space, space.spec
         self.path = Path(self.spec.options.dir).expanduser().absolute()
@@ -30,7 +47,7 @@ class SearchFolder:
         self.groups: list[Group] = []
         self.proposer = Proposer(space)
         self.definition = _definition(space, fingerprints)
-        self.origins = {variant: origin_record(config) for variant, config in space.firsts.items()}
+        self.origins = {variant: config.request.record() for variant, config in space.firsts.items()}
         self.winners: list[Group] | None = None  # once they are known, and only under `search.retrain`
         self._exhausted = False
 
@@ -60,8 +77,8 @@ class SearchFolder:
         options, objective, self.winners = self.spec.options, self.spec.objective, []
         seeds = [seed for seed in dict.fromkeys(options.retrain) if seed not in options.seeds]
         for variant in self.spec.variants:
-            own = [group for group in self.groups if group.setting.variant == variant]
-            if not (front := objective.front(candidates(own))):
+            groups = [group for group in self.groups if group.setting.variant == variant]
+            if not (front := objective.front(candidates(groups))):
                 log.warning("No setting of the variant %s completed within the constraints.", variant)
             for group in front[:1]:
                 group.retrained = self._trials(group.name, seeds)
@@ -73,7 +90,7 @@ class SearchFolder:
 
     def config(self, group: Group, trial: Trial) -> Config:
         config = self.space.config(group.setting, trial.seed, str(trial.run.path))
-        if config._origin and "train.tensorboard_extras" in config._origin.given:
+        if "train.tensorboard_extras" in config.request.given:
             return config
         plain = config.train.model_copy(update={"tensorboard_extras": False})  # to keep short trials short
         return config.model_copy(update={"train": plain})
@@ -88,6 +105,7 @@ class SearchFolder:
                 raise UserError(str(error).replace("run.dir", "search.dir")) from None
             for setting in self._stored_settings():
                 self._add(setting)
+            self._check_code()
             while not self.proposer.adaptive and self.grow():
                 pass
             self.plan_retraining()
@@ -122,8 +140,7 @@ class SearchFolder:
         write_json(self.record_file, record)
 
     def _add(self, setting: Setting) -> None:
-        name, config = f"{len(self.groups):03d}", flat(self.space.config(setting))
-        values = {key: config[key] for key in self.space.keys if key in config}
+        name, values = f"{len(self.groups):03d}", self.space.acting_values(setting)
         self.groups.append(Group(name, setting, values, self._trials(name, self.spec.options.seeds)))
 
     def _trials(self, group: str, seeds: Sequence[int]) -> list[Trial]:
@@ -132,29 +149,66 @@ class SearchFolder:
             trial.load()
         return trials
 
-    def _keep_values(self, record: dict[str, Any]) -> None:
-        """All trials go on with the presets and defaults that the first ones had."""
-        self.origins, definition = record.get("origins", {}), record["definition"]
-        self.space.of_version_1 = not self.origins
-        for variant, config in self.space.firsts.items():
-            prefix = _prefix(variant)
-            for key, field in config_keys(config.model.name).items():
-                if prefix + key in self.definition:  # a key that is newer than the search has its default
-                    definition.setdefault(prefix + key, BEFORE_THE_KEY.get(key, field.default))
-            stored = {key: definition[prefix + key] for key in flat(config) if prefix + key in definition}
-            self.space.kept[variant] = kept = kept_values(stored, self.origins.get(variant), config)
-            self.definition |= _prefixed(kept, prefix)
+    def _check_code(self) -> None:
+        """All trials of a model must run the same code."""
+        plug_ins = {short_model_name(name): code for name in self.space.models if (code := plug_in_of(name))}
+        for trial in self.trials if plug_ins else ():
+            if trial.run.config_file.exists():
+                name = short_model_name(trial.run.config().model.name)
+                trial.run.check_code(plug_ins.get(name), "search.dir")
+        for plug_in in plug_ins.values():  # the trials' nodes may have other home folders
+            remember(plug_in)
+
+    def _settle(self, record: dict[str, Any]) -> None:
+        """All trials go on with the stored values of the keys that the user has not set."""
+        self.origins, definition, space = record.get("origins", {}), record["definition"], self.space
+        point = {key: axis.values[0] for key, axis in space.axes.items()}
+        for variant, first in space.firsts.items():
+            prefix, keys = _prefix(variant), config_keys(first.model.name)
+            if prefix + "model.name" not in definition:
+                continue
+            # A key that is newer than the search has its default.
+            stored = {key: info.default for key, info in keys.items() if prefix + key in self.definition}
+            stored |= migrated({key: definition[prefix + key] for key in keys if prefix + key in definition})
+            definition |= _prefixed(stored, prefix)
+            began = Request.from_record(self.origins.get(variant))
+            settled = space.settled[variant, first.model.name] = settled_values(stored, began, first)
+            if settled:  # one key's default may follow from another's value
+                settled |= settled_values(stored, began, space.config(Setting(0, variant, point)))
+            self.definition |= _prefixed(settled, prefix)
+            for name in space.models - {first.model.name} if "model.name" in space.axes else ():
+                if began is None:
+                    other = space.config(Setting(0, variant, point | {"model.name": name}))
+                    general = {key: value for key, value in settled.items() if not key.startswith("model.")}
+                    space.settled.setdefault((variant, name), general | unrecorded_model_values(other))
+                else:
+                    space.settled[variant, name] = settled
+
+    def _in_space(self, setting: Setting) -> Setting:
+        """Its values count as the user's own, so they must be."""
+        axes = self.space.axes
+        for key, value in setting.values.items():
+            if key not in axes or not (
+                isinstance(value, int | float) if axes[key].is_range else value in axes[key].values
+            ):
+                raise UserError(
+                    f"{self.record_file} holds a setting with {key}={value}, which is not in search.space. "
+                    "Set search.dir to a new folder."
+                )
+        return setting
 
     def _stored_settings(self) -> list[Setting]:
         if not self.record_file.exists():
-            for name in ("trials", "results.csv", "settings.csv", "best.yaml", "run.json"):
+            for name in _WRITTEN:
                 if (self.path / name).exists():
                     raise UserError(f"{self.path / name} is not a search's. Set search.dir to a new folder.")
             return []
         record = read_json(self.record_file, FORMAT_VERSION)
+        if "definition" not in record:
+            raise UserError(f"{self.record_file} is not a search's. Set search.dir to a new folder.")
         begun = any(self.path.glob("trials/*/run.json"))
         if begun:
-            self._keep_values(record)
+            self._settle(record)
         before, after = record["definition"], self.definition
         changes = [
             f"{key}: {before.get(key)} -> {after.get(key)}"
@@ -162,7 +216,7 @@ class SearchFolder:
             if before.get(key) != after.get(key)
         ]
         if not changes:
-            return [Setting(**setting) for setting in record["settings"]]
+            return [self._in_space(Setting(**setting)) for setting in record["settings"]]
         if not begun:
             return []  # no trial has begun to train, so a change can spoil nothing
         raise UserError(
@@ -185,7 +239,9 @@ def _definition(space: Space, fingerprints: Sequence[str]) -> dict[str, Any]:
         },
         "variants": list(spec.variants),
     }
-    definition = flatten(search, "search.") | {"data fingerprint": sorted({one[:12] for one in fingerprints})}
+    definition = flatten(search, "search.") | {
+        "data fingerprint": sorted({digest[:12] for digest in fingerprints})
+    }
     for variant, config in space.firsts.items():
         definition |= _prefixed(flat(config), _prefix(variant))
     return definition
@@ -196,4 +252,8 @@ def _prefix(variant: str) -> str:
 
 
 def _prefixed(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {prefix + key: value for key, value in values.items() if key not in FREE_KEYS}
+    return {
+        prefix + key: short_model_name(value) if key == "model.name" else value
+        for key, value in values.items()
+        if key not in FREE_KEYS
+    }

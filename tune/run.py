@@ -6,11 +6,13 @@ from importlib.util import find_spec
 
 from conceptry_utils.errors import Interrupted, UserError
 from conceptry_utils.process import stop_on_signals
+from trainer.models.registry import holding_code
 from tune import cluster
 from tune.display import Display
 from tune.features import SharedFeatures, check_data
 from tune.folder import SearchFolder
-from tune.results import write_results
+from tune.idle import refuse_idle_settings
+from tune.results import claim_results, write_results
 from tune.space import Space
 from tune.spec import Spec
 
@@ -26,10 +28,13 @@ def prepare(spec: Spec) -> SearchFolder:
     if cluster.is_local(spec.options.address):
         nodes = [cluster.this_machine()]
         cluster.count_slots(nodes, resources.workers, resources.cpus, _gpus(space, nodes))
-    return SearchFolder(space, check_data(space.probes, resources.workers))
+    fingerprints = check_data(space.probes, resources.workers)
+    refuse_idle_settings(space)
+    return SearchFolder(space, fingerprints)
 
 
-def search(spec: Spec) -> SearchFolder:
+@holding_code()
+def search(spec: Spec, *, overwrite: bool = False) -> SearchFolder:
     """Starts, resumes or extends the search in `search.dir`.
 
     While trials run, SIGUSR1, SIGTERM and SIGINT make them save, and raise `Interrupted`.
@@ -37,6 +42,7 @@ def search(spec: Spec) -> SearchFolder:
     folder = prepare(spec)
     features = SharedFeatures(folder.path / "features", "cpu" if spec.options.resources.gpus == 0 else "auto")
     with folder.opened():
+        claim_results(folder, overwrite)
         _announce(folder)
         if folder.unfinished:
             with cluster.connected(spec.options.address):

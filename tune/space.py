@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from conceptry_utils.errors import UserError
-from trainer.config.changes import flat, with_values
-from trainer.config.loading import build_config, config_keys, load_config
+from trainer.config.changes import flat
+from trainer.config.loading import config_keys, load_config
 from trainer.config.schema import Config
-from trainer.models.registry import absolute_model_name
+from trainer.models.idle import Conditions
+from trainer.models.registry import admit_typed
 from trainer.runs.data import absolute_location
 from tune.spec import Spec
 
@@ -27,9 +28,8 @@ class Space:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.axes = spec, dict(spec.axes)
-        # By variant: the values that a resumed search began with, where a preset or default has changed.
-        self.kept: dict[str, dict[str, Any]] = {}
-        self.of_version_1 = False
+        # By variant and model: the values that a resumed search began with, where a preset has changed.
+        self.settled: dict[tuple[str, str], dict[str, Any]] = {}
         names = self.axes["model.name"].values if "model.name" in self.axes else ()
         choices: list[dict[str, Any]] = [{"model.name": name} for name in names] or [{}]
         starts = [(variant, choice) for variant in spec.variants for choice in choices]
@@ -37,12 +37,18 @@ class Space:
         self._known = {name: set(config_keys(name)) for name in self.models}
         first = {key: axis.values[0] for key, axis in self.axes.items()}
         self.firsts = {variant: self.config(Setting(0, variant, first)) for variant in spec.variants}
-        self.probes = list(self.firsts.values())
+        self.probes_of = {variant: [config] for variant, config in self.firsts.items()}
         for (variant, choice), (key, axis) in itertools.product(starts, spec.axes.items()):
-            configs = [self.config(Setting(0, variant, first | choice | {key: one})) for one in axis.values]
-            self.probes += configs
+            points = (first | choice | {key: value} for value in axis.values)
+            configs = [self.config(Setting(0, variant, point)) for point in points]
+            self.probes_of[variant] += configs
             if axis.is_range and key not in spec.variants[variant] and type(flat(configs[0]).get(key)) is int:
                 self.axes[key] = replace(axis, values=tuple(map(int, axis.values)), whole=True)
+
+    @property
+    def probes(self) -> list[Config]:
+        """A config for every listed value and end of a range, in every variant."""
+        return [config for configs in self.probes_of.values() for config in configs]
 
     @property
     def keys(self) -> list[str]:
@@ -64,25 +70,32 @@ class Space:
     def config(self, setting: Setting, seed: int = 0, folder: str = "unset") -> Config:
         values = self._layers(setting.variant, setting.values) | {"run.seed": seed, "run.dir": folder}
         try:
+            foreign: set[str] = set()
             if len(self.models) > 1:
                 # Where models are compared, a key that only some of them have applies to those.
-                foreign = set().union(*self._known.values()) - self._known[self._model_name(values)]
+                name = self._model_name(values)
+                foreign = set().union(*self._known.values()) - self._known[name]
                 foreign -= self.spec.variants[setting.variant].keys()
-                values = {key: value for key, value in values.items() if key not in foreign}
-            config = _load(values)
-            kept = self.kept.get(setting.variant, {})
-            if self.of_version_1 and config.model.name != self.firsts[setting.variant].model.name:
-                # The search recorded the keys of its first model alone.
-                kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
-                config = (
-                    _load(values | {"model.form": "simplified"}) if "model.form" in flat(config) else config
-                )
-                if flat(config).get("model.disentangler.weight", 0) is None:
-                    kept["model.disentangler.weight"] = 1.0
-            applicable = {key: kept[key] for key in kept.keys() & self._known[config.model.name]}
-            return _with_absolute_paths(with_values(config, applicable))
+            else:
+                (name,) = self.models
+            keys = {key: value for key, value in values.items() if key != "base" and key not in foreign}
+            settled = self.settled.get((setting.variant, name))
+            return _with_absolute_paths(
+                load_config(values.get("base"), keys, settled=settled, optional=foreign)
+            )
         except UserError as error:
             raise UserError(f"Variant {setting.variant}: {error}" if setting.variant else error) from error
+
+    def acting_config(self, setting: Setting) -> dict[str, Any]:
+        """The setting's config, less the keys that its other values make idle."""
+        config = self.config(setting)
+        idle = config.idle_keys(Conditions())
+        return {key: value for key, value in flat(config).items() if key not in idle}
+
+    def acting_values(self, setting: Setting) -> dict[str, Any]:
+        """Of `keys`, those that the setting's model has and that act in it."""
+        acting = self.acting_config(setting)
+        return {key: acting[key] for key in self.keys if key in acting}
 
     def _layers(self, variant: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return self.spec.fixed | dict(values) | self.spec.variants[variant]
@@ -90,14 +103,8 @@ class Space:
     @staticmethod
     def _model_name(values: Mapping[str, Any]) -> str:
         if "model.name" in values:
-            return absolute_model_name(str(values["model.name"]))
-        base = {"base": values["base"]} if "base" in values else {}
-        return _load(base | {"data.path": "unset"}).model.name
-
-
-def _load(values: Mapping[str, Any]) -> Config:
-    own = {key: value for key, value in values.items() if key != "base"}
-    return load_config(values["base"], own) if "base" in values else build_config(own)
+            return admit_typed(str(values["model.name"]))
+        return load_config(values.get("base"), {"data.path": "unset"}).model.name
 
 
 def _with_absolute_paths(config: Config) -> Config:

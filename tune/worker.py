@@ -25,6 +25,7 @@ from trainer.config.changes import with_values
 from trainer.config.schema import Config
 from trainer.distributed.ranks import MOST_WORKERS
 from trainer.metrics.table import Figures
+from trainer.models.trust import trusting_code
 from trainer.training.run import train
 from tune.channel import Outcome, Status, TrialChannel
 from tune.ray_internals import data_parallel_trainer
@@ -43,6 +44,7 @@ class TrialRequest:
     workers: int
     cpus: int
     gpus: float
+    trust_code: bool = False  # that of `train.init_from`
 
 
 def run_trial(request: TrialRequest, channel: TrialChannel) -> Outcome:
@@ -65,7 +67,7 @@ def run_trial(request: TrialRequest, channel: TrialChannel) -> Outcome:
 
     if is_main:
         threading.Thread(target=listen, daemon=True).start()
-    with _logged(Path(config.run.dir) / "train.log", is_main) as warnings:
+    with _logged(Path(config.run.dir) / "train.log", is_main) as warnings, trusting_code(request.trust_code):
         try:
             run = train(config, on_validation=on_validation, stop=stop)
             return Outcome(Status.COMPLETED, "", run.metrics() if is_main else {}, tuple(warnings))

@@ -181,3 +181,28 @@ def test_a_search_of_version_1_over_models_keeps_each_ones_form(digits, tmp_path
     ]
     found = [(getattr(model, "form", None), model.embedding_size) for model in models]
     assert found == [("simplified", 64), (None, 16), ("simplified", 16)]
+
+
+def test_a_base_files_key_applies_to_the_compared_models_that_have_it(digits, tmp_path):
+    (base := tmp_path / "mine.yaml").write_text("base: digits-crbm\nmodel.residual_size: 7")
+    search = {"space": {"model.name": ["cem", "crbm"]}}
+    folder = planned(write_search(tmp_path, digits, search, base=str(base)))
+    assert folder.space.config(folder.groups[1].setting).model.residual_size == 7
+
+
+def test_a_stored_setting_cannot_name_code(path, tmp_path):
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    record = json.loads((file := path.with_name("out") / "search.json").read_text())
+    record["settings"][0]["values"]["model.name"] = f"{tmp_path}/theirs.py:Model"
+    file.write_text(json.dumps(record))
+    with pytest.raises(UserError, match=r"not in search\.space"):
+        planned(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["results.csv", "best.yaml", "winners.csv", ".ray/notes", "hparams/notes"])
+def test_a_users_file_in_a_new_folder_is_not_replaced(digits, tmp_path, name):
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(UserError, match="is not a search's"):
+        planned(write_search(tmp_path, digits, SEARCH))

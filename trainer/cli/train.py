@@ -12,6 +12,8 @@ from conceptry_utils.console import alike_on_all_ranks
 from conceptry_utils.errors import EXIT_FAILED, UserError
 from conceptry_utils.launch import Launch, run_local_ranks
 from conceptry_utils.process import keep_freed_memory, raise_on_signals, stop_on_signals
+from trainer.cli.options import Overwrite, TrustCode
+from trainer.models.trust import trusting_code
 
 
 def train(
@@ -20,11 +22,13 @@ def train(
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")
     ] = None,
     nproc: Annotated[int, Option(min=1, help="Start this many ranks on this machine.")] = 1,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    start_ranks(nproc, ["train", config, *(overrides or [])])
+    start_ranks(nproc, ["train", config, *(overrides or []), *["--trust-code"] * trust_code])
     keep_freed_memory()
-    with stop_on_signals() as stop:  # before the slow imports, during which a signal would kill
+    # Before the slow imports, during which a signal would kill.
+    with stop_on_signals() as stop, trusting_code(trust_code):
         with alike_on_all_ranks():
             values = _read_early(config, overrides or [])
             from trainer.config.loading import load_config
@@ -68,6 +72,7 @@ def fetch(
         list[str],
         Argument(metavar="[CONFIG] [KEY=VALUE]...", help="As for train; backbone.name=NAME will do alone."),
     ],
+    trust_code: TrustCode = False,
 ) -> None:
     """Download a config's backbone, so that nodes with no connection can train on it."""
     from trainer.config.documents import parse_overrides
@@ -79,7 +84,8 @@ def fetch(
     if "=" in words[0] and not Path(words[0]).is_file():
         config = build_config(unused | {"run.dir": "unused", "model.name": "cbm"} | parse_overrides(words))
     else:
-        config = load_config(words[0], unused | parse_overrides(words[1:]))
+        with trusting_code(trust_code):
+            config = load_config(words[0], unused | parse_overrides(words[1:]))
     backbone = config.backbone
     Backbone(backbone, config.data.image_size)
     if backbone.name.startswith(OPEN_CLIP):
@@ -139,6 +145,8 @@ def search(
         list[str] | None,
         Argument(metavar="[KEY=VALUE]...", help="search.dir, search.trials and so on, or any config key."),
     ] = None,
+    overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Search hyperparameters with Ray Tune. The same command again resumes."""
     raise_on_signals("Stopped by a signal while no trial was running. The same command resumes the search.")
@@ -148,12 +156,13 @@ def search(
     values = _read_early(source, overrides)
     from tune import channel, display, run, spec
 
-    folder = run.search(spec.load_spec(source, values))
-    display.Display(folder).conclude()
-    if folder.winners:
-        from trainer.report.page import write_report
+    with trusting_code(trust_code):
+        folder = run.search(spec.load_spec(source, values), overwrite=overwrite)
+        display.Display(folder).conclude()
+        if folder.winners:
+            from trainer.report.page import write_report
 
-        print(f"Report: {write_report([folder.path]).page}")
+            print(f"Report: {write_report([folder.path], overwrite=overwrite).page}")
     statuses = {trial.status for trial in folder.trials}
     if channel.Status.FAILED in statuses or channel.Status.COMPLETED not in statuses:
         raise typer.Exit(EXIT_FAILED)

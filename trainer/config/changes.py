@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from trainer.config.documents import flatten
-from trainer.config.loading import BEFORE_THE_KEY, build_config
+from trainer.config.loading import build_config, load_config, preset_names
+from trainer.config.request import Request
 from trainer.config.schema import Config
 from trainer.models.registry import short_model_name
 
@@ -30,66 +30,48 @@ FREE_KEYS = (
     "train.tensorboard_extras",
 )
 LENGTH_KEYS = ("train.epochs", "train.max_steps", "train.patience")
-# Runs and searches of format 1 do not record their origin. These presets' values and defaults have changed
-# since they began: add to this whenever another does.
-FORMAT_1_VALUES: dict[str, tuple[object, ...]] = {
-    "backbone.batch_norm": ("local",),
-    "train.precision": ("fp32",),
-    "data.crop_fraction": (1.0,),
-    "model.unknown_hsic": (0.0,),
-    "model.fitted_head": (False,),
-    "model.disentangler.name": ("hsic",),
-    "model.disentangler.weight": (1.0, 0.6, 0.1),
-    "model.concept_scale": (10.0,),
-    "train.weight_decay": (0.01,),
-    "train.adam_eps": (1e-4,),
-    "train.epochs": (40,),
-    "train.head_lr": (0.01, 0.03),
-    "model.lambda_y": (1.0,),
-    "model.embedding_size": (64,),
-    "model.global_weight": (1.0,),
-    "model.inference_steps": (10,),
-    "model.concept_epochs": (0,),
-}
 
 
 def flat(config: Config) -> dict[str, Any]:
     return flatten(config.model_dump(mode="json"))
 
 
-def origin_record(config: Config) -> dict[str, Any] | None:
-    return asdict(config._origin) if config._origin else None
+def settled_values(stored: Mapping[str, Any], began: Request | None, new: Config) -> dict[str, Any]:
+    """The stored values that take the place of `new`'s, because the user has said nothing of their keys.
 
-
-def kept_values(stored: Mapping[str, Any], origin: Mapping[str, Any] | None, new: Config) -> dict[str, Any]:
-    """The stored values that differ from `new` only because a preset or a default has changed.
-
-    `origin` is the `origin_record` of the command that stored them.
+    `began` is the request that stored them, if it is known. What it gave cannot be dropped unnoticed.
     """
-    if new._origin is None:
+    request, values = new.request, flat(new)
+    if short_model_name(str(stored.get("model.name"))) != short_model_name(new.model.name):
         return {}
-    if origin is not None and origin["preset"] != new._origin.preset:
-        origin = None  # as when a run's own config.yaml resumes it
-    given = {*FREE_KEYS, *new._origin.given, *(origin["given"] if origin else ())}
-    if short_model_name(stored.get("model.name", "")) != short_model_name(new.model.name):
-        return {}
-    return {
-        key: stored[key]
-        for key, value in flat(new).items()
-        if key not in given and stored.get(key, value) != value
-        if origin is not None
-        or stored[key] in FORMAT_1_VALUES.get(key, ())
-        or (key, stored[key]) in BEFORE_THE_KEY.items()
-    }
+    asked = {"model.name", *FREE_KEYS, *request.given, *(began.given if began else ())}
+    unasked = {key: stored[key] for key in values if key in stored and key not in asked}
+    settled = {key: value for key, value in unasked.items() if value != values[key]}
+    if began is not None:
+        return settled if began.preset == request.preset else {}
+    return {} if settled and request.preset and _fits_another_preset(unasked, new) else settled
+
+
+def _fits_another_preset(stored: Mapping[str, Any], named: Config) -> bool:
+    """Tells that a run which does not record its preset began with another than that of `named`."""
+
+    def misfits(config: Config) -> int:
+        values = flat(config)
+        return sum(values[key] != value for key, value in stored.items())
+
+    presets, least = map(load_config, preset_names()), misfits(named)
+    return any(misfits(preset) < least for preset in presets if preset.model.name == named.model.name)
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    return build_config(flat(config) | dict(values), config._origin) if values else config
+    return build_config(flat(config) | dict(values), config.request) if values else config
 
 
 def differences(stored: Config, new: Config) -> dict[str, tuple[object, object]]:
     """The keys that alter the result, with their stored and new values."""
-    before, after = (flat(one) | {"model.name": short_model_name(one.model.name)} for one in (stored, new))
+    before, after = (
+        flat(config) | {"model.name": short_model_name(config.model.name)} for config in (stored, new)
+    )
     return {
         key: (before.get(key), after.get(key))
         for key in before | after

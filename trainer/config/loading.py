@@ -1,54 +1,103 @@
 """From a preset or file, and overrides, to a checked `Config`."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
 from conceptry_utils.errors import UserError, suggestion
 from trainer.config.documents import MOST_DEPTH, flatten, nest, read_yaml
-from trainer.config.schema import Config, Origin
-from trainer.models.registry import absolute_model_name, model_class
+from trainer.config.request import Request
+from trainer.config.schema import Config
+from trainer.config.stored import StoredConfig, code_roots, read_stored
+from trainer.models.base import ModelConfig
+from trainer.models.registry import admit_stored, admit_typed, is_built_in, model_class, plug_in_of
 from trainer.shipped import CONFIGS
 
 log = logging.getLogger(__name__)
-# How runs behaved before a key existed, where that is not its default.
-BEFORE_THE_KEY = {
-    "data.interpolation": "bilinear",
-    "data.exclusive_groups": False,
-    "train.decay_embeddings": True,
-    "data.reduced_jpeg": True,
-    "model.form": "simplified",
-}
 
 
-def before_the_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """What a stored config lacks, of the keys that its model now has."""
-    known = config_keys(stored["model.name"]) if isinstance(stored.get("model.name"), str) else {}
-    return {key: value for key, value in BEFORE_THE_KEY.items() if key in known and key not in stored}
+@dataclass
+class _Layers:
+    """The values of a file's bases, the file and the overrides, as far as they have been laid."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    preset: str | None = None
+    typed: set[str] = field(default_factory=set)
+    given: set[str] = field(default_factory=set)
+    name_stored_in: StoredConfig | None = None
+    of_earlier_model: set[str] = field(default_factory=set)  # `model.*` keys from before the last new name
+    optional: Collection[str] = ()
+
+    def lay(self, values: Mapping[str, Any]) -> None:
+        before, after = self.values.get("model.name"), values.get("model.name")
+        if "model.name" in values:
+            self.name_stored_in = None
+        if isinstance(before, str) and isinstance(after, str) and before != after:
+            self.of_earlier_model = {key for key in self.values if key.startswith("model.")}
+            if is_built_in(after):  # any other is imported only if it is the last to be named
+                self.leave_out_all_but(config_keys(after))
+        self.values |= values
+        self.of_earlier_model -= values.keys()
+
+    def lay_typed(self, values: Mapping[str, Any]) -> None:
+        self.lay(values)
+        self.typed |= values.keys()
+        self.given |= values.keys()
+
+    def leave_out_all_but(self, known: Collection[str]) -> None:
+        """Another model does without the keys that only the earlier one has, unless the user set them."""
+        for key in self.of_earlier_model.difference(known, self.typed.difference(self.optional)):
+            self.values.pop(key, None)
 
 
-def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """`source` is a YAML file or a preset's name; `overrides` has dotted keys or nested sections."""
-    path = find_document(str(source), CONFIGS)
-    inherited, origin = _read_with_bases(path, ())
-    values, given = {"run.dir": f"runs/{path.stem}"} | inherited, flatten(overrides or {})
-    if {"train.keep_checkpoints", "train.zero.persistence_threshold", "data.gpu_decode"} <= values.keys():
-        values |= before_the_keys(values)  # a whole config, as a run or a search stores it
-    merged = _override(values, given)
-    if left_out := values.keys() - merged.keys():
-        _say_once(f"{merged['model.name']} has no {', '.join(sorted(left_out))}; leaving out.")
-    return build_config(merged, Origin(origin.preset, sorted({*origin.given, *given})))
+def load_config(
+    source: str | Path | None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    settled: Mapping[str, Any] | None = None,
+    optional: Collection[str] = (),
+) -> Config:
+    """`source` is a YAML file or a preset's name; `overrides` has dotted keys or nested sections.
+
+    For searches: `settled` values take the place of presets' and defaults, and the `optional` keys of a
+    user's file are left out if the overrides name a model that lacks them.
+    """
+    layers = _Layers(optional=optional)
+    if source is not None:
+        path = find_document(str(source), CONFIGS)
+        layers.lay({"run.dir": f"runs/{path.stem}"})
+        _lay_file(layers, path, ())
+    inherited = set(layers.values)
+    layers.lay_typed(flatten(overrides or {}))
+    name = _model_name(layers.values)
+    if stored := layers.name_stored_in:
+        name = admit_stored(name, stored.code, stored.folder, code_roots(stored.folder), may_be_edited=True)
+    else:
+        name = admit_typed(name)
+    known = config_keys(name)
+    layers.leave_out_all_but(known)
+    if left_out := inherited - layers.values.keys():
+        _say_once(f"{name} has no {', '.join(sorted(left_out))}; leaving out.")
+    values = layers.values | {"model.name": name}
+    values |= {key: value for key, value in (settled or {}).items() if key in known.keys() - layers.given}
+    typed, given = (frozenset(keys & values.keys() & known.keys()) for keys in (layers.typed, layers.given))
+    return _validated(values, known, Request(layers.preset, typed, given, plug_in_of(name)))
 
 
 @cache
 def _say_once(message: str) -> None:
     """A search loads a config for every trial."""
     log.info("%s", message)
+
+
+def preset_names() -> list[str]:
+    return sorted(preset.stem for preset in CONFIGS.glob("*.yaml"))
 
 
 def find_document(name: str, presets: Path, relative_to: Path = Path()) -> Path:
@@ -59,22 +108,45 @@ def find_document(name: str, presets: Path, relative_to: Path = Path()) -> Path:
     raise UserError(f"'{name}' is neither a file nor a preset. {suggestion(Path(name).stem, known)}")
 
 
-def build_config(values: Mapping[str, Any], origin: Origin | None = None) -> Config:
-    """Checks a mapping of dotted keys. Without an `origin`, all of them are the user's own."""
-    if not isinstance(values.get("model.name"), str):
+def build_config(values: Mapping[str, Any], request: Request | None = None) -> Config:
+    """Checks a mapping of dotted keys. Without a `request`, all of them are the user's own."""
+    if request is None:
+        return load_config(None, values)
+    return _validated(values, config_keys(_model_name(values)), request)
+
+
+class UnreadModelConfig(ModelConfig):
+    """The stored keys of a model whose code has not been imported."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def view_config(stored: StoredConfig) -> Config:
+    """For reading a stored config. It runs no code, whatever model it names."""
+    if is_built_in(_model_name(stored.values)):
+        return build_config(stored.values, Request())
+    others = {key: value for key, value in stored.values.items() if not key.startswith("model.")}
+    model = UnreadModelConfig.model_construct(**nest(stored.values)["model"])
+    return _validated(others | {"model": model}, [*dotted_fields(Config, skip="model"), "model"], Request())
+
+
+def _model_name(values: Mapping[str, Any]) -> str:
+    if not isinstance(name := values.get("model.name"), str):
         raise UserError("The config has no model.name. Set it, or start from a preset with `base: NAME`.")
-    known = config_keys(values["model.name"])
+    return name
+
+
+def _validated(values: Mapping[str, Any], known: Collection[str], request: Request) -> Config:
     sections = {key.rpartition(".")[0] for key in known}
     # YAML reads a section with nothing under it as null.
     values = {key: value for key, value in values.items() if not (key in sections and value is None)}
-    values["model.name"] = absolute_model_name(values["model.name"])
     if unknown := [key for key in values if key not in known]:
-        raise UserError("\n".join(_unknown_key(key, known, values["model.name"]) for key in unknown))
+        raise UserError("\n".join(_unknown_key(key, known, values.get("model.name", "")) for key in unknown))
     try:
         config = Config.model_validate({"data": {}} | nest(values))
     except ValidationError as error:
         raise UserError(describe_invalid(error, known)) from error
-    config._origin = origin or Origin(None, sorted(values))
+    config._request = request
     return config
 
 
@@ -84,13 +156,13 @@ def config_keys(model_name: str) -> dict[str, FieldInfo]:
 
 def dotted_fields(section: type[BaseModel], prefix: str = "", skip: str = "") -> dict[str, FieldInfo]:
     fields: dict[str, FieldInfo] = {}
-    for name, field in section.model_fields.items():
+    for name, info in section.model_fields.items():
         if name == skip:
             continue
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            fields |= dotted_fields(field.annotation, f"{prefix}{name}.")
+        if isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):
+            fields |= dotted_fields(info.annotation, f"{prefix}{name}.")
         else:
-            fields[f"{prefix}{name}"] = field
+            fields[f"{prefix}{name}"] = info
     return fields
 
 
@@ -118,26 +190,22 @@ def _unknown_key(key: str, known: Iterable[str], model_name: str) -> str:
     return f"Unknown config key '{key}'{scope}. {key_hint(key, known)}"
 
 
-def _read_with_bases(path: Path, derived: tuple[Path, ...]) -> tuple[dict[str, Any], Origin]:
+def _lay_file(layers: _Layers, path: Path, derived: tuple[Path, ...]) -> None:
     if path.resolve() in derived:
         raise UserError(f"{path} is its own base, through `base:` keys.")
     if len(derived) > MOST_DEPTH:
         raise UserError(f"{derived[0]} has more than the limit of {MOST_DEPTH} bases, one behind another.")
-    values = flatten(read_yaml(path))
-    inherited: dict[str, Any] = {}
-    origin = Origin(None, [])
-    if (base := values.pop("base", None)) is not None:
-        base_path = find_document(str(base), CONFIGS, path.parent)
-        inherited, origin = _read_with_bases(base_path, (*derived, path.resolve()))
     is_preset = path.resolve().parent == CONFIGS
-    origin = Origin(path.stem, []) if is_preset else Origin(origin.preset, [*origin.given, *values])
-    return _override(inherited, values), origin
-
-
-def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Naming another model leaves behind the inherited keys that only the first one has."""
-    before, after = values.get("model.name"), overrides.get("model.name")
-    if isinstance(before, str) and isinstance(after, str) and before != after:
-        foreign = values.keys() & (config_keys(before).keys() - config_keys(after).keys())
-        values = {key: value for key, value in values.items() if key not in foreign}
-    return values | dict(overrides)
+    if not is_preset and (stored := read_stored(path)):
+        layers.lay(stored.values)
+        layers.given |= stored.values.keys()
+        layers.name_stored_in = stored
+        return
+    values = flatten(read_yaml(path))
+    if (base := values.pop("base", None)) is not None:
+        _lay_file(layers, find_document(str(base), CONFIGS, path.parent), (*derived, path.resolve()))
+    if is_preset:
+        layers.lay(values)
+        layers.preset = path.stem
+    else:
+        layers.lay_typed(values)

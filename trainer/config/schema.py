@@ -1,17 +1,19 @@
 """Every config key but those of the backbone and the models, which stand beside their code."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from conceptry_utils.urls import without_secrets
 from shards.settings import Augmentation, Frozen, Preprocessing
+from trainer.config.request import Request
 from trainer.metrics.table import METRICS
 from trainer.models.backbones import BackboneConfig, Precision, TimmRecord
 from trainer.models.criterion import Weighting
+from trainer.models.idle import Conditions, Idle
 from trainer.models.network import AnyModelConfig
+from trainer.models.registry import admit
 
 BUILT_IN_DIGITS = "builtin:digits"
 
@@ -66,6 +68,24 @@ class DataConfig(Preprocessing):
         ):
             raise ValueError("should be K/N, such as 2/5, with K from 1 to N, and N from 2 to 1000")
         return found and f"{int(found[1])}/{int(found[2])}"
+
+    def idle_keys(self) -> dict[str, Idle]:
+        idle, resized_crops = {}, self.augment.crop_scale < 1
+        if self.resize != "crop":
+            idle["data.crop_fraction"] = Idle(
+                f"data.resize is {self.resize}", "set data.resize=crop", accepted=(None, 1)
+            )
+        if self.resize == "pad" and not resized_crops:
+            idle["data.interpolation"] = Idle("data.resize=pad scales no image")
+        if resized_crops:
+            idle["data.augment.random_crop"] = Idle(
+                "data.augment.crop_scale crops at a random place anyway", accepted=(True,)
+            )
+        elif self.resize == "squash":
+            idle["data.augment.random_crop"] = Idle(
+                "data.resize=squash keeps the whole image", "set data.augment.crop_scale"
+            )
+        return idle
 
     def preprocessing_for(self, backbone: TimmRecord) -> Preprocessing:
         return Preprocessing(
@@ -174,14 +194,21 @@ class TrainConfig(Frozen):
             raise ValueError("zero.offload_parameters needs train.strategy=zero3")
         return self
 
-
-@dataclass(frozen=True)
-class Origin:
-    """Which of a config's values are the user's own. The others come from a preset or are defaults, and
-    so may change with conceptry's version. Configs with the same values are equal, whatever their origin."""
-
-    preset: str | None = field(compare=False)
-    given: list[str] = field(compare=False)
+    def idle_keys(self) -> dict[str, Idle]:
+        idle = {}
+        if self.optimizer != "adamw":
+            idle["train.adam_eps"] = Idle(f"the optimiser is {self.optimizer}", "set train.optimizer=adamw")
+        if self.schedule != "plateau":
+            idle["train.plateau_patience"] = Idle(
+                f"the schedule is {self.schedule}", "set train.schedule=plateau"
+            )
+        if self.strategy != "zero3":
+            idle["train.zero.persistence_threshold"] = Idle(
+                f"{self.strategy} keeps all weights whole", "set train.strategy=zero3"
+            )
+        if self.weight_decay == 0:
+            idle["train.decay_embeddings"] = Idle("nothing decays", "set train.weight_decay above 0")
+        return idle
 
 
 class Config(Frozen):
@@ -190,14 +217,30 @@ class Config(Frozen):
     backbone: BackboneConfig = BackboneConfig()
     model: AnyModelConfig
     train: TrainConfig = TrainConfig()
-    _origin: Origin | None = PrivateAttr(None)
+    _request: Request = PrivateAttr(Request())
+
+    @property
+    def request(self) -> Request:
+        return self._request
+
+    @property
+    def typed_keys(self) -> frozenset[str]:
+        """Those that the user set, on the command line or in their own YAML: not a preset's or a run's."""
+        return self._request.typed
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        """The keys that would do nothing beside these values, whatever the data holds."""
+        general = self.data.idle_keys() | self.train.idle_keys() | self.backbone.idle_keys()
+        return general | self.model.idle_keys(conditions)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As plain values, since the process that receives it may not have imported the model's file."""
-        return _restored, (self.model_dump(mode="json"), self._origin)
+        return _restored, (self.model_dump(mode="json"), self._request)
 
 
-def _restored(values: dict[str, Any], origin: Origin | None) -> Config:
+def _restored(values: dict[str, Any], request: Request) -> Config:
+    if request.plug_in is not None:
+        admit(values["model"]["name"], request.plug_in)
     config = Config.model_validate(values)
-    config._origin = origin
+    config._request = request
     return config

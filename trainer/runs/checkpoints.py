@@ -10,7 +10,8 @@ from conceptry_utils.errors import DamagedFile
 from trainer.runs.weights import read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+CHECKPOINT_STEM = f"step-{'[0-9]' * 9}"  # as a glob pattern
 _SECTIONS = ("network", "optimizer", "best")
 
 
@@ -35,7 +36,7 @@ class Checkpoint:
 
 def checkpoint_paths(folder: Path) -> list[Path]:
     """Newest first."""
-    return sorted(folder.glob(f"step-{'[0-9]' * 9}.safetensors"), reverse=True)
+    return sorted(folder.glob(f"{CHECKPOINT_STEM}.safetensors"), reverse=True)
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int) -> None:

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 
 from conceptry_utils.errors import UserError
+from shards.depth import float_range
 from shards.manifest import FeatureInfo
 from shards.reader import ShardSet
 from trainer.models.backbones import Backbone, BackboneConfig, TimmRecord
 from trainer.models.clip import Clip
-from trainer.models.network import Network
+from trainer.models.network import Network, NetworkConfig
 from trainer.runs.folder import RunFolder
-from trainer.runs.weights import load_model
+from trainer.runs.weights import from_cache_only, load_model
 
 
 def recorded_backbone(features: FeatureInfo) -> Backbone:
@@ -23,9 +24,8 @@ def recorded_backbone(features: FeatureInfo) -> Backbone:
         raise UserError("The model's features do not record the backbone that made them.")
     record.pop("precision", None)
     config = BackboneConfig.model_validate(record)
-    backbone = frozen_backbone(
-        config, features.preprocessing.image_size, allow_spare=True
-    )  # the digest decides
+    with from_cache_only(config.name):  # spare tensors are allowed, since the digest decides
+        backbone = frozen_backbone(config, features.preprocessing.image_size, allow_spare=True)
     if backbone_digest(backbone) != digest:
         raise UserError(
             f"The weights of {config.weights or config.name} are not those that made the model's features. "
@@ -54,12 +54,11 @@ def load_whole_network(path: str | Path) -> Network:
     """`path` is a run's folder, an export's, or a `model.safetensors`. It takes images, unless it was
     trained on the user's own embeddings."""
     folder = RunFolder(path)
-    network = load_model(folder.path) if folder.path.is_file() else folder.network()
-    if network.config.float_pixels is None and folder.record_file.exists():  # of version 1
-        with suppress(UserError):
-            if Path(data := folder.config().data.path).is_dir():
-                found = {"float_pixels": ShardSet(data).manifest.float_pixels}
-                network.config = network.config.model_copy(update=found)
+    if folder.path.is_file():
+        network = load_model(folder.path, may_be_edited=True)
+    else:
+        network = folder.network(may_be_edited=True)
+    network.config = _with_pixel_scale(network.config, folder)
     network_config = network.config
     if network_config.features is not None and not network_config.features.own:
         network.backbone = recorded_backbone(network_config.features)
@@ -69,3 +68,15 @@ def load_whole_network(path: str | Path) -> Network:
             update={"backbone": network.backbone.config, "features": None, "timm": record}
         )
     return network
+
+
+def _with_pixel_scale(config: NetworkConfig, folder: RunFolder) -> NetworkConfig:
+    """Models of formats 1 and 2 do not record all of it, so it comes from their shards, if they remain."""
+    if config.float_pixels is None or (config.float_pixels and config.float_range is None):
+        with suppress(UserError):
+            if Path(data := folder.config().data.path).is_dir():
+                shards = ShardSet(data)
+                if shards.manifest.fingerprint == folder.record()["fingerprint"]:
+                    found = {"float_pixels": shards.manifest.float_pixels, "float_range": float_range(shards)}
+                    return config.model_copy(update=found)
+    return config

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import socket
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,26 +14,55 @@ import torch
 
 from conceptry_utils.errors import UserError
 from conceptry_utils.files import json_text, locked, read_json, replacing, write_file, write_json
-from trainer.config.changes import flat, kept_values, origin_record, refused_changes
-from trainer.config.documents import to_yaml
-from trainer.config.loading import load_config
+from trainer.config.changes import flat, refused_changes, settled_values
+from trainer.config.loading import view_config
+from trainer.config.request import Request
 from trainer.config.schema import Config
+from trainer.config.stored import (
+    CONFIG_FILE,
+    RUN_FILE,
+    RUN_VERSION,
+    code_record,
+    config_text,
+    read_run_config,
+)
 from trainer.models.backbones import TimmRecord
 from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import short_model_name, source_digest
-from trainer.runs.checkpoints import Checkpoint, checkpoint_paths, save_checkpoint
+from trainer.models.plugins import PlugIn
+from trainer.models.trust import kept_copy, remember
+from trainer.runs.checkpoints import CHECKPOINT_STEM, Checkpoint, checkpoint_paths, save_checkpoint
 from trainer.runs.weights import load_model, save_model
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION, METRICS_VERSION = 2, 1
+FORMAT_VERSION, METRICS_VERSION = RUN_VERSION, 1
 LOCK_PATIENCE = 2.0  # seconds; a job that was just killed may not have let go yet
+# All that a run may replace, rename or delete. A folder that holds one of these and no run is not ours.
+_WRITTEN = (
+    CONFIG_FILE,
+    "model.safetensors",
+    "metrics.json",
+    "trained-images.safetensors",
+    f"checkpoints/{CHECKPOINT_STEM}.*",
+    "tensorboard/events.out.tfevents.*",
+    "tensorboard/projector_config.pbtxt",
+    f"tensorboard/{'[0-9]' * 5}*",
+    "audits/*.json",
+)
+# What a killed save leaves: our temporary files, and those of safetensors.
+_LEFTOVERS = (
+    *(f".{name}.*.partial" for name in (RUN_FILE, CONFIG_FILE, "metrics.json", "*.safetensors")),
+    f"checkpoints/.{CHECKPOINT_STEM}.*.partial",
+    f"checkpoints/.tmp{'[0-9A-Za-z]' * 6}",
+)
 
 
 class RunFolder:
+    """A run's files. An export's folder has the model alone."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.config_file = self.path / "config.yaml"
-        self.record_file = self.path / "run.json"
+        self.config_file = self.path / CONFIG_FILE
+        self.record_file = self.path / RUN_FILE
         self.model_file = self.path / "model.safetensors"
         self.metrics_file = self.path / "metrics.json"
         self.next_model_file = self.path / ".next-model.safetensors"  # while it is being scored
@@ -50,8 +80,9 @@ class RunFolder:
         return read_json(self.record_file, FORMAT_VERSION)
 
     def config(self) -> Config:
+        """Reading it imports no code."""
         self.record()
-        return load_config(self.config_file)
+        return view_config(read_run_config(self.path))
 
     def timm_record(self, backbone: str) -> TimmRecord | None:
         stored = self.record().get("timm") if self._has_progress else None
@@ -63,43 +94,32 @@ class RunFolder:
             raise UserError(f"The run in {self.path} has not finished. Its training command resumes it.")
         return read_json(self.metrics_file, METRICS_VERSION)
 
-    def network(self, device: torch.device | str = "cpu") -> Network:
+    def network(self, device: torch.device | str = "cpu", *, may_be_edited: bool = False) -> Network:
         if not self.model_file.exists():
             self.record()
             raise UserError(
                 f"The run in {self.path} has saved no model yet. Its training command resumes it."
             )
-        network = load_model(self.model_file, device)
-        self._warn_if_edited(network.config.model.name)
-        return network
-
-    def _warn_if_edited(self, model_name: str) -> None:
-        starts = self.record().get("starts", ()) if self.record_file.exists() else ()
-        if (digests := {start.get("model_sha256") for start in starts} - {None}) - {
-            source_digest(model_name)
-        }:
-            log.warning(
-                "The source of %s has changed since the run in %s trained it%s. Its weights and "
-                "metrics.json come from the earlier code. To train the new code, set a new run.dir.",
-                *(short_model_name(model_name), self.path, ", or while it did" * (len(digests) > 1)),
-            )
+        return load_model(self.model_file, device, may_be_edited=may_be_edited)
 
     def finish(self, config: Config, metrics: Mapping[str, Any]) -> None:
         """Takes up `next_model_file`. An earlier result gives way only once all of the new one is on disk."""
         with replacing(self.config_file) as config_file, replacing(self.metrics_file) as metrics_file:
-            config_file.write_bytes(to_yaml(config.model_dump(mode="json")).encode())
+            config_file.write_bytes(config_text(config).encode())
             metrics_file.write_bytes(json_text({"format_version": METRICS_VERSION, **metrics}).encode())
             self.next_model_file.replace(self.model_file)
 
-    def kept_values(self, config: Config) -> dict[str, Any]:
+    def settled_values(self, config: Config) -> dict[str, Any]:
         """What the run goes on with, where its preset or a default has changed since it began."""
         if not self._has_progress:
             return {}
-        kept = kept_values(flat(self.config()), self.record().get("origin"), config)
-        if kept:
-            listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+        began = Request.from_record(self.record().get("origin"))
+        if settled := settled_values(flat(self.config()), began, config):
+            listed = ", ".join(f"{key}={value}" for key, value in settled.items())
             log.info("The run keeps %s, with which it began.", listed)
-        return kept
+        return settled
+
+    kept_values = settled_values
 
     @property
     def _has_progress(self) -> bool:
@@ -109,13 +129,15 @@ class RunFolder:
 
     def check_resumable(self, config: Config, fingerprint: str) -> None:
         if not self.record_file.exists():
-            for file in (self.config_file, self.model_file, self.metrics_file):
-                if file.exists():
-                    raise UserError(
-                        f"{file} is not a run's, and would be overwritten. Set run.dir to a new folder."
-                    )
+            for file in (file for pattern in _WRITTEN for file in self.path.glob(pattern)):
+                raise UserError(
+                    f"{file} is not a run's, and would be overwritten. Set run.dir to a new folder."
+                )
             return
-        stored_fingerprint = self.record()["fingerprint"]
+        if (stored_fingerprint := self.record().get("fingerprint")) is None:
+            raise UserError(f"{self.record_file} is not a run's. Set run.dir to a new folder.")
+        if self.finished and "best_step" not in read_json(self.metrics_file, METRICS_VERSION):
+            raise UserError(f"{self.metrics_file} is not the run's, and would be overwritten. Move it away.")
         if not self._has_progress:
             return  # an earlier start saved nothing that a change could spoil
         if changes := refused_changes(self.config(), config):
@@ -123,39 +145,51 @@ class RunFolder:
                 f"{self.path} holds a run with another config:\n  " + "\n  ".join(changes) + "\n"
                 "Set run.dir to a new folder, or undo the change to resume."
             )
-        self._warn_if_edited(config.model.name)
+        self.check_code(config.request.plug_in)
         if stored_fingerprint != fingerprint:
             raise UserError(
                 f"The shards in {config.data.path} have changed since the run in {self.path} began "
                 f"(fingerprint {stored_fingerprint[:12]} -> {fingerprint[:12]}). Set run.dir to a new folder."
             )
 
+    def check_code(self, plug_in: PlugIn | None, folder_key: str = "run.dir") -> None:
+        """Weights of one code must not go on under another, whoever trusts it."""
+        if plug_in is None or not self._has_progress or (code := code_record(self.record())).fits(plug_in):
+            return
+        copy = kept_copy(plug_in.source, code)
+        raise UserError(
+            f"{code.changed_files(plug_in)} has changed since the run in {self.path} began. To train the new "
+            f"code, set {folder_key} to a new folder. To resume, restore the earlier code"
+            + (f", of which {shlex.quote(str(copy))} holds a copy." if copy else ".")
+        )
+
     def begin(
         self, config: Config, fingerprint: str, timm: TimmRecord | None, start: Mapping[str, Any]
     ) -> None:
         """A finished run keeps its config, model and metrics while it is being lengthened."""
         earlier = self.record()["starts"] if self.record_file.exists() else []
-        if not self._has_progress:  # the code of those starts has left no weights
-            earlier = [one | {"model_sha256": None} for one in earlier]
+        if plug_in := config.request.plug_in:
+            remember(plug_in)
         if not self.model_file.exists():
             self.metrics_file.unlink(missing_ok=True)
         record = {
             "format_version": FORMAT_VERSION,
             "fingerprint": fingerprint,
-            "origin": self.record().get("origin") if self._has_progress else origin_record(config),
+            "origin": self.record().get("origin") if self._has_progress else config.request.record(),
             "timm": timm and timm.model_dump(),
-            "starts": [*earlier, {**start, "model_sha256": source_digest(config.model.name)}],
+            "code": plug_in and plug_in.digests,
+            "starts": [*earlier, dict(start)],
         }
         write_json(self.record_file, record)
         if not self.finished:
-            write_file(self.config_file, to_yaml(config.model_dump(mode="json")))
-        for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*")):  # of a killed save
+            write_file(self.config_file, config_text(config))
+        for leftover in (file for pattern in _LEFTOVERS for file in self.path.glob(pattern)):
             with suppress(OSError):  # someone else's folder, or a file that NFS still holds
                 leftover.unlink()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops this lock when its process ends, however that happens."""
+        """Keeps other jobs out. A killed job's lock is taken over."""
         owner = self.path / ".lock-owner"
         with ExitStack() as stack:
             try:

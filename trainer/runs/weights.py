@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from conceptry_utils.errors import DamagedFile, UserError
-from conceptry_utils.files import check_version, replacing
+from conceptry_utils.files import check_version, read_json, replacing
+from conceptry_utils.process import patched
+from trainer.config.stored import RUN_FILE, RUN_VERSION, code_record, code_roots, read_run_config
 from trainer.models.network import Network, NetworkConfig
+from trainer.models.registry import admit_stored, is_built_in, plug_in_of, short_model_name
+from trainer.models.trust import FLAG, CodeRecord, code_is_trusted
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "conceptry"
-MODEL_VERSION = 2
+MODEL_VERSION = 3
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any], version: int) -> None:
@@ -59,19 +64,74 @@ def _checksum(tensors: Mapping[str, Tensor], document: Mapping[str, Any]) -> int
 def save_model(
     path: Path, network_config: NetworkConfig, weights: Mapping[str, Tensor], step: int | None
 ) -> None:
-    write_tensors(
-        path, weights, {"step": step, "blueprint": network_config.model_dump(mode="json")}, MODEL_VERSION
-    )
+    """A model of the user's own is stored by its file's name and its digests, with no folder."""
+    blueprint, plug_in = network_config.model_dump(mode="json"), plug_in_of(network_config.model.name)
+    blueprint["model"]["name"] = short_model_name(network_config.model.name)
+    record = {"step": step, "blueprint": blueprint, "code": plug_in and plug_in.digests}
+    write_tensors(path, weights, record, MODEL_VERSION)
 
 
-def load_model(path: Path, device: torch.device | str = "cpu") -> Network:
-    """The network in evaluation mode. Nothing is downloaded or unpickled."""
+def load_model(path: Path, device: torch.device | str = "cpu", *, may_be_edited: bool = False) -> Network:
+    """The network in evaluation mode. Nothing is unpickled, and only trusted code runs.
+
+    With `may_be_edited`, `--trust-code` also runs code that has changed since training.
+    """
+    weights, record = _read_model(path)
+    model = record["blueprint"]["model"]
+    if not is_built_in(model["name"]):
+        model["name"] = _admitted(model["name"], record.get("code"), path.parent, may_be_edited)
+    return _network(record["blueprint"], weights).to(device).eval()
+
+
+def reload_model(path: Path, model_name: str, device: torch.device) -> Network:
+    """A model that this job has just saved, with the code that trained it, whatever its file now holds."""
+    weights, record = _read_model(path)
+    record["blueprint"]["model"]["name"] = model_name
+    return _network(record["blueprint"], weights).to(device).eval()
+
+
+@contextmanager
+def from_cache_only(backbone: str) -> Iterator[None]:
+    """A stored name may point at anybody's repository, unless it is one of timm's own."""
+    if ":" not in backbone or code_is_trusted():
+        yield
+        return
+    from huggingface_hub import constants
+
+    try:
+        with patched(constants, HF_HUB_OFFLINE=True):
+            yield
+    except UserError as error:
+        raise UserError(
+            f"{error}\nA repository that a stored run names is not downloaded unless you pass {FLAG}."
+        ) from error
+
+
+def _read_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights and the record, which is brought to today's format."""
     weights, record = read_tensors(path, MODEL_VERSION)
     if "blueprint" not in record:
         raise UserError(f"{path} is not a run's model.safetensors.")
-    if record["blueprint"]["model"]["name"] in ("ecbm", "coopcbm", "probcbm"):
-        record["blueprint"]["model"].setdefault("form", "simplified")
-    with torch.random.fork_rng(devices=[]):
-        network = Network(NetworkConfig.model_validate(record["blueprint"]))
+    blueprint = record["blueprint"]
+    if blueprint["model"]["name"] in ("ecbm", "coopcbm", "probcbm"):
+        blueprint["model"].setdefault("form", "simplified")
+    blueprint["task"].pop("concept_vectors", None)
+    return weights, record
+
+
+def _admitted(name: str, digests: Mapping[str, str] | None, folder: Path, may_be_edited: bool) -> str:
+    code = CodeRecord(digests or {})
+    if (folder / RUN_FILE).exists():
+        code = code if digests else code_record(read_json(folder / RUN_FILE, RUN_VERSION))
+        located = read_run_config(folder).values["model.name"]
+        name = located if short_model_name(located) == short_model_name(name) else name
+    return admit_stored(name, code, folder, code_roots(folder), may_be_edited=may_be_edited)
+
+
+def _network(blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Network:
+    config = NetworkConfig.model_validate(blueprint)
+    names = [config.backbone and config.backbone.name, config.timm and config.timm.architecture]
+    with torch.random.fork_rng(devices=[]), from_cache_only(" ".join(filter(None, names))):
+        network = Network(config)
     network.load_state_dict(weights)
-    return network.to(device).eval()
+    return network

@@ -4,6 +4,7 @@ from conceptry_utils.errors import UserError
 from trainer.config.changes import FREE_KEYS, LENGTH_KEYS, refused_changes
 from trainer.config.documents import parse_overrides, to_yaml
 from trainer.config.loading import config_keys, load_config
+from trainer.config.stored import config_text
 from trainer.shipped import CONFIGS
 
 TEXT = "# Größe\nbase: digits-crbm\ntrain:\n  lr: 1e-2\nmodel.residual_size: 7\nbackbone:\n"
@@ -17,16 +18,56 @@ def load(*arguments, source="digits-eecbm"):
 def test_every_preset_loads_and_survives_being_stored(preset, tmp_path):
     config = load(source=preset)
     assert config.run.dir == f"runs/{preset}"
-    (tmp_path / "config.yaml").write_text(to_yaml(config.model_dump(mode="json")))
+    (tmp_path / "config.yaml").write_text(config_text(config))
     assert load_config(tmp_path / "config.yaml") == config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_as_editors_save_it(tmp_path, encoding, newline):
     (tmp_path / "mine.yaml").write_text(TEXT, encoding=encoding, newline=newline)
     config = load_config(tmp_path / "mine.yaml")
     assert (config.train.lr, config.model.residual_size, config.train.batch_size) == (0.01, 7, 64)
+
+
+def test_a_legacy_encoding_is_not_guessed(tmp_path):
+    (tmp_path / "mine.yaml").write_text(TEXT, encoding="cp1252")
+    with pytest.raises(UserError, match="as UTF-8"):
+        load_config(tmp_path / "mine.yaml")
+
+
+def test_no_choice_of_keys_makes_a_file_pass_for_an_old_one(tmp_path):
+    keys = {"data.gpu_decode": False, "train.keep_checkpoints": 2, "train.zero.persistence_threshold": 10_000}
+    (tmp_path / "config.yaml").write_text(to_yaml({"base": "digits-ecbm", "run.dir": "x"} | keys))
+    assert load_config(tmp_path / "config.yaml") == load_config("digits-ecbm", {"run.dir": "x"})
+
+
+@pytest.mark.parametrize(("name", "record"), [("config.yaml", "run.json"), ("best.yaml", "search.json")])
+def test_a_stored_config_without_a_version_is_known_by_the_record_beside_it(tmp_path, name, record):
+    values = {"model.name": "ecbm", "data.path": "x"}
+    (tmp_path / record).write_text('{"format_version": 1}')
+    (tmp_path / name).write_text(to_yaml(values))
+    config = load_config(tmp_path / name)
+    assert (config.model.form, config.data.reduced_jpeg, config.typed_keys) == ("simplified", True, set())
+    (tmp_path / name).write_text(to_yaml({"format_version": 3} | values))
+    assert load_config(tmp_path / name).model.form != "simplified"
+    (tmp_path / name).write_text(to_yaml({"format_version": 99} | values))
+    with pytest.raises(UserError, match="Upgrade conceptry"):
+        load_config(tmp_path / name)
+
+
+def test_typed_keys_are_those_of_the_users_files_and_overrides(tmp_path):
+    (tmp_path / "mine.yaml").write_text(TEXT)
+    config = load("run.seed=3", source=tmp_path / "mine.yaml")
+    assert config.typed_keys == {"train.lr", "model.residual_size", "run.seed"}
+
+
+def test_another_model_refuses_the_users_key_that_it_lacks(tmp_path):
+    (tmp_path / "mine.yaml").write_text(TEXT)
+    (tmp_path / "derived.yaml").write_text("base: mine.yaml\nmodel.name: cem")
+    for source, arguments in (("mine.yaml", ["model.name=cem"]), ("derived.yaml", [])):
+        with pytest.raises(UserError, match=r"'model\.residual_size' for model\.name=cem"):
+            load(*arguments, source=tmp_path / source)
 
 
 def test_overrides_take_their_keys_types():
