@@ -9,7 +9,7 @@ from typing import Any
 
 from conceptry_utils.files import csv_text, replacing
 from conceptry_utils.outputs import Outputs
-from trainer.config.documents import to_yaml
+from trainer.config.stored import config_text
 from trainer.metrics.table import METRICS
 from tune.channel import Status
 from tune.features import SharedFeatures
@@ -104,7 +104,7 @@ def _best_config(folder: SearchFolder, features: SharedFeatures, group: Group) -
     trial = group.seeds[0]
     config = features.substitute(folder.space.config(group.setting, trial.seed))
     heading = f"# Trial {trial.name}, chosen on validation data for {folder.spec.objective}.\n"
-    return heading + to_yaml(config.model_dump(mode="json", exclude={"run": {"dir"}}))
+    return heading + config_text(config, with_folder=False)
 
 
 def _replace_results(folder: SearchFolder, texts: Mapping[str, str]) -> None:

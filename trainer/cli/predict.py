@@ -101,11 +101,12 @@ def export(
 ) -> None:
     """Write a model, with its preprocessing, as a program that needs only torch or onnxruntime."""
     from trainer.inference import export as exporting
+    from trainer.inference.export_folder import README
     from trainer.models.trust import trusting_code
 
     with trusting_code(trust_code):
         exporting.export(run, out, form, overwrite=overwrite)
-    print(f"Wrote {out}. {out / exporting.README} shows how to run it.")
+    print(f"Wrote {out}. {out / README} shows how to run it.")
 
 
 def _end_on(faults: "list[Unreadable]") -> None:

@@ -1,97 +1,42 @@
 """A folder with a model's weights, its names, and a program that runs with torch or onnxruntime alone."""
 
 import io
-import json
 import logging
 import warnings
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from jinja2 import Template
 from torch import Tensor, nn
 from torch.export import Dim
 
 from conceptry_utils.errors import UserError
 from conceptry_utils.files import json_text
 from conceptry_utils.locations import last_name, without_folders
-from conceptry_utils.outputs import BLANK_SEAL, Outputs, digest_of, is_unchanged, sealed
+from conceptry_utils.outputs import Outputs, digest_of, sealed
+from trainer.inference.export_folder import (
+    DESCRIPTION,
+    FILES,
+    INSTRUCTIONS,
+    ONNX,
+    PREPROCESSING,
+    PROGRAM,
+    README,
+    WEIGHTS,
+    description_of,
+    vouched,
+)
 from trainer.inference.resize import Resize
 from trainer.models.backbones import TimmRecord
 from trainer.models.base import Intervention, ModelConfig
 from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import build_model, short_model_name
+from trainer.models.registry import build_model
 from trainer.runs.extractor import load_whole_network
 from trainer.runs.folder import RunFolder
 from trainer.runs.old_books import refuse_individuals
 from trainer.runs.trained import remember_export
-from trainer.runs.weights import MODEL_VERSION, read_tensors, save_model
-
-FORMAT_VERSION = 1
-DESCRIPTION, WEIGHTS, README = "export.json", "model.safetensors", "README.md"
-PROGRAM, PREPROCESSING, ONNX = "model.pt2", "preprocess.pt2", "model.onnx"
-_FILES = (DESCRIPTION, WEIGHTS, README, PROGRAM, PREPROCESSING, ONNX)
-_INSTRUCTIONS = Template(
-    """\
-# An exported concept model
-
-`export.json` has the names of the classes and concepts, in the order of the outputs. `model.safetensors`
-holds the same weights for `conceptry predict`.
-
-```python
-import numpy as np
-import {{ "onnxruntime" if onnx else "torch" }}
-{% if config.features %}
-
-inputs = np.load("embedding.npy").astype(np.float32).reshape(-1, {{ config.features.width }})
-{% elif config.float_pixels %}
-
-inputs = np.load("image.npy").astype(np.float32)  # with 1 for white
-inputs = np.tile(np.atleast_3d(inputs), (1, 1, 1, 1 if inputs.shape[2:] == (3,) else 3))
-{% else %}
-from PIL import Image, ImageOps
-
-image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("RGB")
-inputs = np.array(image)[None]  # uint8 of (batch, height, width, 3), in any size
-{% endif %}
-mask = np.zeros((len(inputs), {{ config.task.concepts | length }}), bool)  # the concepts to replace
-values = np.zeros(mask.shape, np.float32)  # their values: 0 to 1, a grade or a measurement
-{% if onnx %}
-model = onnxruntime.InferenceSession("model.onnx")
-class_probabilities, concepts = model.run(None, {"inputs": inputs, "mask": mask, "values": values})
-{% else %}
-inputs, mask, values = map(torch.from_numpy, (inputs, mask, values))
-model = torch.export.load("model.pt2").module()
-{% if not config.features %}
-preprocess = torch.export.load("preprocess.pt2").module()
-inputs = preprocess(inputs)  # images of different sizes can be joined after this
-{% endif %}
-class_probabilities, concepts = model(inputs, mask, values)
-{% endif %}
-```
-{% if not config.features %}
-
-The export crops, scales and normalises an image exactly as conceptry does, so do none of that yourself.
-Put a transparent image on white first.
-{% if config.pixel_range %}
-{% set ends = "%g as black and %g as white" | format(*config.pixel_range) %}
-Bring an image of more than 8 bits to 8, with {{ ends }}.
-{% endif %}
-{% if config.preprocessing.reduced_jpeg %}
-This model was trained with `data.reduced_jpeg`. On a JPEG of at least twice its input's size, `conceptry
-predict` sees slightly other pixels than a full decoder gives, and may answer otherwise.
-{% endif %}
-{% endif %}
-{% if config.task.categorical %}
-
-A concept under `categorical` in `export.json` has a column for each value. Set one of them to 1, and the
-others become 0: its values always sum to 1.
-{% endif %}
-""",
-    trim_blocks=True,
-)
+from trainer.runs.weights import save_model
 
 
 class _Program(nn.Module):
@@ -112,15 +57,15 @@ def export(
         raise UserError("--format onnx needs onnxscript. Install it with: pip install 'conceptry[onnx]'")
     source = RunFolder(run)
     outputs = Outputs(
-        out, _FILES, overwrite=overwrite, inputs=[source.path, source.model_file], vouched=_vouched(out)
+        out, FILES, overwrite=overwrite, inputs=[source.path, source.model_file], vouched=vouched(out)
     )
     network = load_whole_network(run)
     refuse_individuals(source, network)
     config = _without_places(network)
-    with outputs.writing(obsolete=_FILES):  # the other format's programs may hold another model
+    with outputs.writing(obsolete=FILES):  # the other format's programs may hold another model
         digests = {}
         files = _programs(network, form) | {
-            README: _INSTRUCTIONS.render(config=config, onnx=form == "onnx").encode()
+            README: INSTRUCTIONS.render(config=config, onnx=form == "onnx").encode()
         }
         for name, content in files.items():
             outputs.write(name, content)
@@ -128,28 +73,9 @@ def export(
         weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
         save_model(outputs.staged(WEIGHTS), config, weights, step=None)
         digests[WEIGHTS] = digest_of(outputs.staged(WEIGHTS))
-        outputs.write(DESCRIPTION, sealed(json_text(_description(config, digests)).encode()))
+        outputs.write(DESCRIPTION, sealed(json_text(description_of(config, digests)).encode()))
     if source.path.is_dir():
         remember_export(source, out)
-
-
-def _description(config: NetworkConfig, digests: dict[str, str]) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "seal": BLANK_SEAL,
-        "model": short_model_name(config.model.name),
-        "classes": config.task.classes,
-        "concepts": [concept.model_dump() for concept in config.task.concepts],
-        "categorical": {
-            concept.name: dict(zip(concept.values, concept.columns, strict=True))
-            for concept in config.task.attributes
-            if concept.values
-        },
-        "preprocessing": config.preprocessing.model_dump(),
-        "pixel_range": config.pixel_range,
-        "torch": str(torch.__version__),
-        "sha256": digests,
-    }
 
 
 def _without_places(network: Network) -> NetworkConfig:
@@ -186,48 +112,6 @@ def _options_without_places(network: Network) -> ModelConfig:
             f"built: {error}. Export it, and later open it, in a working folder that holds that file."
         ) from error
     return model
-
-
-def _vouched(folder: Path) -> dict[str, str]:
-    """The files of an earlier export, which may have been moved here."""
-    with suppress(OSError, ValueError, LookupError, TypeError, UserError):
-        text = (folder / DESCRIPTION).read_bytes()
-        description = json.loads(text)
-        if "sha256" in description:
-            listed = {name: digest for name, digest in dict(description["sha256"]).items() if name in _FILES}
-            return listed | ({DESCRIPTION: digest_of(text)} if is_unchanged(text) else {})
-        return _vouched_without_digests(folder, description)
-    return {}
-
-
-def _vouched_without_digests(folder: Path, description: dict[str, Any]) -> dict[str, str]:
-    """The first exports listed none. Their texts follow from the weights' record, and their programs name
-    the code that made them."""
-    _, record = read_tensors(folder / WEIGHTS, MODEL_VERSION)
-    blueprint, task = record["blueprint"], record["blueprint"]["task"]
-    readmes = [_INSTRUCTIONS.render(config=blueprint, onnx=onnx).encode() for onnx in (False, True)]
-    fields = {
-        "format_version",
-        "model",
-        "classes",
-        "concepts",
-        "categorical",
-        "preprocessing",
-        "pixel_range",
-        "torch",
-    }
-    same_names = all(description[key] == task[key] for key in ("classes", "concepts"))
-    files = {name: (folder / name).read_bytes() for name in _FILES if (folder / name).is_file()}
-    known = {
-        DESCRIPTION: same_names and description.keys() <= fields,
-        WEIGHTS: record["step"] is None,  # a run's own has one
-        README: files.get(README) in readmes,
-    }
-    return {
-        name: digest_of(content)
-        for name, content in files.items()
-        if known.get(name, b"trainer/inference/" in content)
-    }
 
 
 def _programs(network: Network, form: str) -> dict[str, bytes]:

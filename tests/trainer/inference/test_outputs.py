@@ -19,10 +19,35 @@ from shards.reader import ShardSet
 from tests.running import ROOT, run
 from tests.trainer.cli.commands import run_in_process
 from tests.utils.killing import contents, killed_at
-from trainer.inference import export as exporting
 from trainer.inference import table
 from trainer.inference.export import export
+from trainer.inference.export_folder import vouched
 
+FIRST_README = """\
+# An exported concept model
+
+`export.json` has the names of the classes and concepts, in the order of the outputs. `model.safetensors`
+holds the same weights for `conceptry predict`.
+
+```python
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("RGB")
+inputs = np.array(image)[None]  # uint8 of (batch, height, width, 3), in any size
+mask = np.zeros((len(inputs), 5), bool)  # the concepts to replace
+values = np.zeros(mask.shape, np.float32)  # their values: 0 to 1, a grade or a measurement
+inputs, mask, values = map(torch.from_numpy, (inputs, mask, values))
+model = torch.export.load("model.pt2").module()
+preprocess = torch.export.load("preprocess.pt2").module()
+inputs = preprocess(inputs)  # images of different sizes can be joined after this
+class_probabilities, concepts = model(inputs, mask, values)
+```
+
+The export crops, scales and normalises an image exactly as conceptry does, so do none of that yourself.
+Put a transparent image on white first.
+"""
 PLUG_IN = """
 from trainer.models.cbm import CBM
 
@@ -120,7 +145,7 @@ def test_even_overwriting_spares_the_run(home):
 @pytest.mark.parametrize("name", ["README.md", "export.json"])
 def test_a_moved_export_is_known_until_it_is_edited(home, exported, tmp_path, name):
     moved = shutil.copytree(exported, tmp_path / "moved")
-    assert exporting._vouched(moved).keys() == contents(moved).keys()
+    assert vouched(moved).keys() == contents(moved).keys()
     (moved / name).write_text((moved / name).read_text() + "\n")
     with pytest.raises(UserError, match=f"{name} would be overwritten. conceptry"):
         export(home / "run", moved)
@@ -130,10 +155,11 @@ def test_an_export_that_lists_no_digests_is_known_until_it_is_edited(tmp_path):
     with tarfile.open(ROOT / "tests/fixtures/version-2.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / "export"
-    assert exporting._vouched(folder).keys() == contents(folder).keys()
+    (folder / "README.md").write_text(FIRST_README)
+    assert vouched(folder).keys() == contents(folder).keys()
     (folder / "README.md").write_text("Our model card")
     (folder / "model.pt2").write_text("mine")
-    assert exporting._vouched(folder).keys() == {"export.json", "model.safetensors"}
+    assert vouched(folder).keys() == {"export.json", "model.safetensors"}
 
 
 def test_an_export_names_no_place(home, exported):
@@ -157,7 +183,9 @@ def test_an_onnx_export_that_was_killed_can_be_repeated_and_names_no_place(home,
 def test_an_export_of_cached_features_needs_and_names_no_local_backbone(home, digits, tmp_path, key):
     (folder := home / "backbone").mkdir()
     save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": {}}))
+    (folder / "config.json").write_text(
+        json.dumps({"architecture": "test_resnet", "pretrained_cfg": {"classifier": "fc"}})
+    )
     local = f"local-dir:{folder}" if key == "backbone.name" else str(folder / "model.safetensors")
     features = conceptry.embed(
         digits, home / key, {"backbone.name": "test_resnet", "data.image_size": 16, key: local}

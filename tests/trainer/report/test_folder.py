@@ -1,6 +1,7 @@
 """What a report replaces, and what it gives away."""
 
 import base64
+import json
 import re
 import shutil
 
@@ -126,3 +127,10 @@ def test_a_report_from_before_seals_is_known(tmp_path):
     )
     ReportFolder(tmp_path).write({"report.html": b"new"})
     assert contents(tmp_path) == {"report.html": b"new", "tables": None}
+
+
+def test_the_report_says_how_many_images_were_left_out_as_trained_on(report, root, tmp_path):
+    run = shutil.copytree(root / "search/trials/0", tmp_path / "run")
+    audit = json.loads((run / "audits/test.json").read_text())
+    (run / "audits/test.json").write_text(json.dumps(audit | {"left_out": 7}))
+    assert f"7 of {audit['samples'] + 7} images are left out" in page_text(write_report([run]).page)

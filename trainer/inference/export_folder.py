@@ -1,0 +1,153 @@
+"""An export's files: their names, the two that describe it, and how an earlier export is known."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import Template
+
+from conceptry_utils.errors import UserError
+from conceptry_utils.outputs import BLANK_SEAL, digest_of, is_unchanged
+from trainer.models.network import NetworkConfig
+from trainer.models.registry import short_model_name
+from trainer.runs.weights import MODEL_VERSION, read_tensors
+
+FORMAT_VERSION = 1
+DESCRIPTION, WEIGHTS, README = "export.json", "model.safetensors", "README.md"
+PROGRAM, PREPROCESSING, ONNX = "model.pt2", "preprocess.pt2", "model.onnx"
+FILES = (DESCRIPTION, WEIGHTS, README, PROGRAM, PREPROCESSING, ONNX)
+INSTRUCTIONS = Template(
+    """\
+# An exported concept model
+
+`export.json` has the names of the classes and concepts, in the order of the outputs. `model.safetensors`
+holds the same weights for `conceptry predict`.
+
+```python
+import numpy as np
+import {{ "onnxruntime" if onnx else "torch" }}
+{% if config.features %}
+
+inputs = np.load("embedding.npy").astype(np.float32).reshape(-1, {{ config.features.width }})
+{% elif config.float_pixels %}
+
+{% set scale = config.float_range and "on the scale of training, %g to %g" | format(*config.float_range) %}
+inputs = np.load("image.npy").astype(np.float32)  # {{ scale or "with 1 for white" }}
+inputs = np.tile(np.atleast_3d(inputs), (1, 1, 1, 1 if inputs.shape[2:] == (3,) else 3))
+{% else %}
+from PIL import Image, ImageOps
+
+{% if first_wording %}
+image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("RGB")
+{% else %}
+image = ImageOps.exif_transpose(Image.open("image.jpg"))
+assert not image.mode.startswith(("I", "F")), "Bring this image to 8 bits first."
+image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+{% endif %}
+inputs = np.array(image)[None]  # uint8 of (batch, height, width, 3), in any size
+{% endif %}
+mask = np.zeros((len(inputs), {{ config.task.concepts | length }}), bool)  # the concepts to replace
+values = np.zeros(mask.shape, np.float32)  # their values: 0 to 1, a grade or a measurement
+{% if onnx %}
+model = onnxruntime.InferenceSession("model.onnx")
+class_probabilities, concepts = model.run(None, {"inputs": inputs, "mask": mask, "values": values})
+{% else %}
+inputs, mask, values = map(torch.from_numpy, (inputs, mask, values))
+model = torch.export.load("model.pt2").module()
+{% if not config.features %}
+preprocess = torch.export.load("preprocess.pt2").module()
+inputs = preprocess(inputs)  # images of different sizes can be joined after this
+{% endif %}
+class_probabilities, concepts = model(inputs, mask, values)
+{% endif %}
+```
+{% if not config.features %}
+
+The export crops, scales and normalises an image exactly as conceptry does, so do none of that yourself.
+{% if first_wording %}
+Put a transparent image on white first.
+{% endif %}
+{% if config.pixel_range %}
+{% set ends = "%g as black and %g as white" | format(*config.pixel_range) %}
+Bring an image of more than 8 bits to 8, with {{ ends }}.
+{% endif %}
+{% if config.preprocessing.reduced_jpeg %}
+This model was trained with `data.reduced_jpeg`. On a JPEG of at least twice its input's size, `conceptry
+predict` sees slightly other pixels than a full decoder gives, and may answer otherwise.
+{% endif %}
+{% endif %}
+{% if config.task.categorical %}
+
+A concept under `categorical` in `export.json` has a column for each value. Set one of them to 1, and the
+others become 0: its values always sum to 1.
+{% endif %}
+""",
+    trim_blocks=True,
+)
+
+
+def description_of(config: NetworkConfig, digests: dict[str, str]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "seal": BLANK_SEAL,
+        "model": short_model_name(config.model.name),
+        "classes": config.task.classes,
+        "concepts": [concept.model_dump() for concept in config.task.concepts],
+        "categorical": {
+            concept.name: dict(zip(concept.values, concept.columns, strict=True))
+            for concept in config.task.attributes
+            if concept.values
+        },
+        "preprocessing": config.preprocessing.model_dump(),
+        "pixel_range": config.pixel_range,
+        "float_range": config.float_range,
+        "torch": str(torch.__version__),
+        "sha256": digests,
+    }
+
+
+def vouched(folder: Path) -> dict[str, str]:
+    """The files of an earlier export, which may have been moved here."""
+    with suppress(OSError, ValueError, LookupError, TypeError, UserError):
+        text = (folder / DESCRIPTION).read_bytes()
+        description = json.loads(text)
+        if "sha256" in description:
+            listed = {name: digest for name, digest in dict(description["sha256"]).items() if name in FILES}
+            return listed | ({DESCRIPTION: digest_of(text)} if is_unchanged(text) else {})
+        return _vouched_without_digests(folder, description)
+    return {}
+
+
+def _vouched_without_digests(folder: Path, description: dict[str, Any]) -> dict[str, str]:
+    """The first exports listed none. Their texts follow from the weights' record, and their programs name
+    the code that made them."""
+    _, record = read_tensors(folder / WEIGHTS, MODEL_VERSION)
+    blueprint, task = record["blueprint"], record["blueprint"]["task"]
+    readmes = [
+        INSTRUCTIONS.render(config=blueprint, onnx=onnx, first_wording=True).encode()
+        for onnx in (False, True)
+    ]
+    fields = {
+        "format_version",
+        "model",
+        "classes",
+        "concepts",
+        "categorical",
+        "preprocessing",
+        "pixel_range",
+        "torch",
+    }
+    same_names = all(description[key] == task[key] for key in ("classes", "concepts"))
+    files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+    known = {
+        DESCRIPTION: same_names and description.keys() <= fields,
+        WEIGHTS: record["step"] is None,  # a run's own has one
+        README: files.get(README) in readmes,
+    }
+    return {
+        name: digest_of(content)
+        for name, content in files.items()
+        if known.get(name, b"trainer/inference/" in content)
+    }
