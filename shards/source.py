@@ -46,3 +46,5 @@ class Source:
     samples: Sequence[Sample]
     protocol: dict[str, JsonValue] = field(default_factory=dict)  # every choice that shaped labels and splits
     problems: Sequence[str] = ()  # rows left out of `samples`; the writer reports them with bad images
+    # Splits that were drawn out of training. The writer moves identical images among them, to be together.
+    drawn_splits: Sequence[str] = ()

@@ -1,12 +1,11 @@
 """Turns a `Source` into a folder of shards."""
 
 import hashlib
-import logging
 import math
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,17 +16,18 @@ from numpy.typing import NDArray
 from conceptry_utils.console import progress_bar
 from conceptry_utils.errors import UserError
 from conceptry_utils.launch import allocated_cpus
+from shards.depth import DepthCheck
 from shards.encoding import encode_image
 from shards.folder import RECIPE_NAME, OutputFolder, output_folder, store_file
+from shards.identical import Picture, common_digests, picture_of, united_splits
 from shards.index import Index, Names, name_bytes
 from shards.manifest import SPLITS, FeatureInfo, Manifest, ShardInfo, SplitInfo, fingerprint_of
-from shards.pixels import FOURTEEN_BITS, TWELVE_BITS, BadImage, Range, looks_wrong
+from shards.pixels import BadImage, Range
 from shards.screening import describe, screen
 from shards.source import UNLABELLED, Sample, Source
 from shards.tars import Payload, ShardFile, index_name, label_members, shard_name
 from shards.workers import ordered_map
 
-log = logging.getLogger(__name__)
 SHARD_SAMPLES = 2048
 SHARD_BYTES = 128 << 20
 _CHUNK = 32  # samples in a worker's job
@@ -47,6 +47,15 @@ class _Encoded(NamedTuple):
     payload: Payload
     labels: dict[str, bytes]
     digest: bytes
+    picture: Picture
+
+    def known_as(self, digest: int) -> "_Encoded":
+        """Under the digest of the same pixels in another file format."""
+        if digest == self.picture.digest:
+            return self
+        return self._replace(
+            payload=self.payload._replace(digest=digest), picture=self.picture._replace(digest=digest)
+        )
 
 
 def write_shards(
@@ -68,18 +77,26 @@ def write_shards(
     samples, faults = screen(source)
     features = source.features if isinstance(source, EncodedSource) else None
     columns = tuple(dict.fromkeys(name for sample in samples for name in sample.columns or ()))
-    deep: list[tuple[Sample, int, int]] = []
+    depth = DepthCheck()
     problems = [*source.problems, *faults]
     # Shuffled by name, so that the order in which a source lists its samples does not matter.
     samples.sort(key=lambda sample: hashlib.sha256(name_bytes(f"{seed}/{sample.name}")).digest())
+    workers = min(allocated_cpus(), _MOST_WORKERS) if workers is None else workers
+    workers = workers if workers > 1 else 0
 
     with output_folder(Path(out)) as folder, ExitStack() as stack:
         earlier = _claim(folder, source, seed)
         stack.callback(folder.discard_partial)
-        splits = {
-            name: stack.enter_context(closing(_SplitWriter(folder.partial, name, columns, features)))
-            for name in SPLITS
-        }
+
+        def split_writers() -> dict[str, _SplitWriter]:
+            return {
+                name: stack.enter_context(closing(_SplitWriter(folder.partial, name, columns, features)))
+                for name in SPLITS
+            }
+
+        splits = split_writers()
+        stored: list[Sample] = []
+        pictures: list[Picture] = []
         results = stack.enter_context(closing(_encode_all(samples, max_side, pixel_range, workers)))
         with progress_bar("Sharding", len(samples), shown=progress) as advance:
             for sample, result in zip(samples, results, strict=True):
@@ -87,12 +104,24 @@ def write_shards(
                     problems.append(result)
                 elif skip_bad or not problems:  # otherwise only the remaining problems are of interest
                     splits[sample.split].add(sample, result)
-                    deep += [(sample, *extremes)] if (extremes := result.payload.extremes) else []
+                    stored.append(sample)
+                    pictures.append(result.picture)
+                    depth.add(describe(sample), result.payload)
                 advance(1)
-        written = {name: split for name, split in splits.items() if split.samples}
-        if (problems and not skip_bad) or not written:
+        if (problems and not skip_bad) or not stored:
             raise _refusal(source, problems, skip_bad)
-        _check_depth(deep)
+        depth.check()
+        digests = [picture.digest for picture in pictures]
+        if not isinstance(source, EncodedSource):
+            digests = common_digests(stored, pictures, pixel_range, workers)
+        united = united_splits(stored, digests, source.drawn_splits)
+        if united != [sample.split for sample in stored] or digests != [p.digest for p in pictures]:
+            # Only now is it known which images are identical. They are copied over, not decoded again.
+            first = {name: split.take_back() for name, split in splits.items()}
+            splits = split_writers()
+            for sample, split, digest in zip(stored, united, digests, strict=True):
+                splits[split].add(replace(sample, split=split), next(first[sample.split]).known_as(digest))
+        written = {name: split for name, split in splits.items() if split.samples}
         settings = {"seed": seed, "max_side": max_side, "pixel_range": pixel_range, "columns": columns}
         manifest = _finish(source, written, skipped=len(problems), **settings)
         if earlier and earlier.fingerprint != manifest.fingerprint:
@@ -116,28 +145,8 @@ def _claim(folder: OutputFolder, source: Source, seed: int) -> Manifest | None:
     return earlier
 
 
-def _check_depth(deep: Sequence[tuple[Sample, int, int]]) -> None:
-    """Given each 16-bit image's extremes. No file says which values are meant as black and white."""
-    if not deep:
-        return
-    lowest, highest = min(low for _, low, _ in deep), max(high for *_, high in deep)
-    if looks_wrong(lowest, highest, FOURTEEN_BITS):
-        guess = f"{lowest}:{highest}" if lowest < 0 else f"0:{max(255, 2 ** highest.bit_length() - 1)}"
-        raise UserError(
-            f"The 16-bit images, such as {describe(deep[0][0])}, hold values from {lowest:,} to {highest:,}. "
-            "Read as 0 to 65,535, they would be dark or clipped. Name black and white with "
-            f"--pixel-range={guess}, or with a window such as --pixel-range=-160:240 for CT."
-        )
-    if dark := [sample for sample, low, high in deep if looks_wrong(low, high, TWELVE_BITS)]:
-        log.warning(
-            "%d of the 16-bit images, such as %s, use 12 bits or fewer, and will look nearly black. "
-            "--pixel-range sets black and white.",
-            *(len(dark), describe(dark[0])),
-        )
-
-
 def _encode_all(
-    samples: Sequence[Sample], max_side: int | None, pixel_range: Range | None, workers: int | None
+    samples: Sequence[Sample], max_side: int | None, pixel_range: Range | None, workers: int
 ) -> Generator[_Encoded | str, None, None]:
     """For each sample what to store, or else its problem."""
 
@@ -149,10 +158,10 @@ def _encode_all(
             return f"{describe(sample)}{file} {error}"
         except UserError as error:
             return f"{describe(sample)}: {error}"
-        return _Encoded(payload, label_members(sample.name, _label(sample), sample.concepts), digest)
+        return _Encoded(payload, _label_members(sample), digest, picture_of(payload, digest))
 
     starts = range(0, len(samples), _CHUNK)
-    workers = min(min(allocated_cpus(), _MOST_WORKERS) if workers is None else workers, len(starts))
+    workers = min(workers, len(starts))
     chunks = ordered_map(
         lambda start: [encode(sample) for sample in samples[start : start + _CHUNK]],
         lambda: starts,
@@ -166,6 +175,10 @@ def _label(sample: Sample) -> int:
     return UNLABELLED if sample.label is None else sample.label
 
 
+def _label_members(sample: Sample) -> dict[str, bytes]:
+    return label_members(sample.name, _label(sample), sample.concepts)
+
+
 class _SplitWriter:
     def __init__(self, folder: Path, name: str, columns: Sequence[str], features: FeatureInfo | None) -> None:
         self._columns = columns
@@ -175,7 +188,7 @@ class _SplitWriter:
         self._open: ShardFile | None = None
         self._shards: list[tuple[ShardInfo, NDArray[np.void]]] = []
         self.samples: list[Sample] = []
-        self.image_digests: list[bytes] = []
+        self.images: list[_Encoded] = []  # without their data and labels
         self.float_pixels = False
         self.content = hashlib.sha256()
 
@@ -185,7 +198,7 @@ class _SplitWriter:
         payload = encoded.payload
         self._open.add(len(self.samples), payload, encoded.labels)
         self.samples.append(sample)
-        self.image_digests.append(encoded.digest)
+        self.images.append(encoded._replace(payload=payload._replace(data=b""), labels={}))
         if self.sums is None:
             self.float_pixels |= payload.extension == "npy"
         else:
@@ -201,6 +214,25 @@ class _SplitWriter:
         if self._open is not None:
             self._shards.append(self._open.finish())
             self._open = None
+
+    def take_back(self) -> Iterator[_Encoded]:
+        """What was added, in order. The shards free their names at once, and their space as they are read."""
+        self._finish_shard()
+        paths = [
+            (self._folder / info.name).rename(self._folder / f"{info.name}.old") for info, _ in self._shards
+        ]
+
+        def read() -> Iterator[_Encoded]:
+            added = zip(self.samples, self.images, strict=True)
+            for path, (_, records) in zip(paths, self._shards, strict=True):
+                data = path.read_bytes()
+                path.unlink()
+                places = records[["offset", "payload_offset", "payload_size"]].tolist()
+                for (offset, start, size), (sample, image) in zip(places, added, strict=False):
+                    payload = image.payload._replace(data=data[offset + start : offset + start + size])
+                    yield image._replace(payload=payload, labels=_label_members(sample))
+
+        return read()
 
     def finish(self) -> SplitInfo:
         self._finish_shard()
@@ -237,11 +269,11 @@ def _finish(source: Source, splits: dict[str, _SplitWriter], **settings: Any) ->
     settings["float_pixels"] = any(split.float_pixels for split in splits.values())
     if isinstance(source, EncodedSource):
         settings |= source.inherited | {"features": source.features and _measured(source.features, splits)}
-    seen: set[bytes] = set()
+    seen: set[int] = set()
     across = 0
     for split in splits.values():
-        across += sum(digest in seen for digest in split.image_digests)
-        seen.update(split.image_digests)
+        across += sum(image.picture.digest in seen for image in split.images)
+        seen.update(image.picture.digest for image in split.images)
     return Manifest(
         source=source.name,
         protocol=source.protocol,
@@ -288,8 +320,14 @@ def _mention(manifest: Manifest, problems: Sequence[str]) -> None:
     if problems:
         print(f"Skipped bad samples ({len(problems):,}):\n{_listing(problems)}", file=sys.stderr)
     if manifest.identical_images:
+        across = manifest.identical_across_splits
         print(
-            f"Kept {manifest.identical_images:,} images that are identical to one with another name; "
-            f"{manifest.identical_across_splits:,} of them have their twin in another split.",
+            f"Kept {manifest.identical_images:,} images that are identical to one with another name. "
+            + (
+                f"The given splits put {across:,} of them apart from their twin; one that is trained on "
+                "is left out of the scores."
+                if across
+                else "Each is in the same split as its twin."
+            ),
             file=sys.stderr,
         )

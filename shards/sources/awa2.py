@@ -6,9 +6,9 @@ import numpy as np
 
 from conceptry_utils.errors import UserError
 from shards.source import Concept, Sample, Source
-from shards.sources.layout import entries, files_under, find, require
+from shards.sources.layout import find, list_images, require
 from shards.sources.lists import read_matrix, read_names
-from shards.sources.splits import draw_splits
+from shards.sources.splits import draw_splits, drawn_splits
 
 
 def read_awa2(
@@ -37,15 +37,17 @@ def read_awa2(
 
     # Labels follow classes.txt, which is not in alphabetical order.
     label_of = {name.replace(" ", "+").casefold(): label for label, name in enumerate(classes)}
-    images, labels, problems = [], [], []
-    for entry in (entry for entry in entries(folder) if entry.is_dir()):
-        label = label_of.get(entry.name.replace(" ", "+").casefold())
-        for image in files_under(Path(entry)):
-            if label is None:
-                problems.append(f"{image}: class '{entry.name}' is not in {listing}")
-            else:
-                images.append(image)
-                labels.append(label)
+    found = list_images(folder)
+    images, labels, problems = [], [], found.problems
+    for image in found.images:
+        name, *below = image.relative_to(folder).parts
+        if not below:
+            problems.append(f"{image} is in no class's folder")
+        elif (label := label_of.get(name.replace(" ", "+").casefold())) is None:
+            problems.append(f"{image}: class '{name}' is not in {listing}")
+        else:
+            images.append(image)
+            labels.append(label)
     problems += [
         f"{listing}: class '{classes[label]}' has no images in {folder}"
         for label in sorted(set(range(len(classes))) - set(labels))
@@ -68,4 +70,5 @@ def read_awa2(
             "seed": seed,
         },
         problems=problems,
+        drawn_splits=drawn_splits(val_fraction, test_fraction),
     )

@@ -16,7 +16,7 @@ from pydantic import JsonValue
 from conceptry_utils.errors import UserError, suggestion
 from shards.source import Concept, ImageRef, Sample, Source
 from shards.sources.archives import ARCHIVE_ERRORS
-from shards.sources.layout import require
+from shards.sources.layout import find, require
 from shards.sources.lists import read_lines
 from shards.tables.numbers import read_numbers, row_faults
 from shards.tables.table import Table, build_table, name_key, read_table
@@ -62,6 +62,8 @@ def read_celeba(root: Path, protocol: CelebaProtocol) -> Source:
         split_of = dict(zip(drawn, _random_splits(len(drawn)), strict=True))
     else:
         split_of = _official_splits(root, attributes, drawn, problems)
+    # The official partition keeps a person's images together, and folds should too. CEM's draw does not.
+    people = _identities(root) if split_by == "official" else {}
     locate = _image_locator(root)
     values = attributes.present[:, task.shown].astype(np.float32)
     names, files = attributes.names, attributes.files
@@ -72,13 +74,26 @@ def read_celeba(root: Path, protocol: CelebaProtocol) -> Source:
         classes=task.classes,
         samples=[
             Sample(
-                files[row], locate(files[row]), task.labels[row], values[row], split, attributes.origins[row]
+                files[row],
+                locate(files[row]),
+                task.labels[row],
+                values[row],
+                split,
+                attributes.origins[row],
+                {"group": people.get(files[row], files[row])} if people else None,
             )
             for row, split in sorted(split_of.items())
         ],
         protocol=record | {"split": split_by, "one_in": one_in, "seed": protocol.seed},
         problems=problems,
+        drawn_splits=["val", "test"] if split_by == "random" else [],
     )
+
+
+def _identities(root: Path) -> dict[str, str]:
+    """Each image's person. Not every copy of CelebA has the list."""
+    path = find(root, "identity_CelebA.txt")
+    return {line.fields[0]: line.fields[1] for line in read_lines(path, fields=2)} if path else {}
 
 
 def _read_attributes(path: Path, problems: list[str]) -> _Attributes:

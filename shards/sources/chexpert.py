@@ -13,7 +13,7 @@ import numpy as np
 from conceptry_utils.errors import UserError
 from shards.source import Concept, Sample, Source
 from shards.sources.layout import entries, find
-from shards.sources.splits import draw_splits
+from shards.sources.splits import draw_splits, drawn_splits
 from shards.tables.concepts import VALUE_OF, Meaning
 from shards.tables.numbers import read_numbers, row_faults
 from shards.tables.table import read_table
@@ -84,6 +84,7 @@ def read_chexpert(root: Path, protocol: ChexpertProtocol) -> Source:
             "seed": protocol.seed,
         },
         problems=problems,
+        drawn_splits=drawn_splits(val_fraction),
     )
 
 

@@ -1,6 +1,7 @@
 """CIFAR-100 (Krizhevsky 2009). The 20 superclasses are the concepts and the 100 classes the target."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ from numpy.typing import NDArray
 
 from conceptry_utils.errors import UserError
 from shards.source import Concept, ImageRef, Sample, Source
-from shards.sources.layout import entries, files_under, require
+from shards.sources.layout import list_images, require
 from shards.sources.lists import read_lines
 from shards.sources.pickles import load_pickle
-from shards.sources.splits import draw_splits
+from shards.sources.splits import draw_splits, drawn_splits
 
 # For copies that lack names or coarse labels. Both kinds of label count in alphabetical order.
 SUPERCLASSES = {
@@ -56,7 +57,9 @@ def read_cifar100(root: Path, *, val_fraction: float = 0.1, seed: int = 0) -> So
     test = train.with_stem("test")
     if not test.exists():
         raise UserError(f"{test} is missing. Download CIFAR-100 again.")
-    read = _read_binary if train.suffix else _read_folders if train.is_dir() else _read_python
+    problems: list[str] = []
+    from_folders = partial(_read_folders, problems=problems)
+    read = _read_binary if train.suffix else from_folders if train.is_dir() else _read_python
     training, testing = read(train), read(test)
     records = training + testing
     given = ["train"] * len(training) + ["test"] * len(testing)
@@ -72,6 +75,8 @@ def read_cifar100(root: Path, *, val_fraction: float = 0.1, seed: int = 0) -> So
             for record, split in zip(records, splits, strict=True)
         ],
         protocol={"concepts": "superclasses, one-hot", "val_fraction": val_fraction, "seed": seed},
+        problems=problems,
+        drawn_splits=drawn_splits(val_fraction),
     )
 
 
@@ -121,16 +126,18 @@ def _records(
     return records
 
 
-def _read_folders(path: Path) -> list[_Record]:
-    records = []
-    for folder in (Path(entry) for entry in entries(path) if entry.is_dir()):
-        if folder.name not in _COARSE:
-            raise UserError(f"{folder} is not named after a class of CIFAR-100. Rename or remove it.")
-        fine, coarse = CLASSES.index(folder.name), _COARSE[folder.name]
-        for image in files_under(folder):
-            records.append(
-                _Record(image.relative_to(path.parent).as_posix(), image, fine, coarse, str(image))
-            )
+def _read_folders(path: Path, problems: list[str]) -> list[_Record]:
+    listing, records = list_images(path), []
+    problems += listing.problems
+    for image in listing.images:
+        name, *below = image.relative_to(path).parts
+        if not below:
+            problems.append(f"{image} is in no class's folder")
+        elif name not in _COARSE:
+            raise UserError(f"{path / name} is not named after a class of CIFAR-100. Rename or remove it.")
+        else:
+            place = image.relative_to(path.parent).as_posix()
+            records.append(_Record(place, image, CLASSES.index(name), _COARSE[name], str(image)))
     if not records:
         raise UserError(f"{path} has no folders of images. Give the folder or archive that holds CIFAR-100.")
     return records

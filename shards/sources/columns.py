@@ -9,15 +9,20 @@ from pathlib import Path
 from typing import Literal
 
 from conceptry_utils.errors import UserError
-from shards.sources.splits import splits_in
+from shards.sources.split_names import SplitNames, splits_in
+from shards.tables.categories import word_counts
 from shards.tables.concepts import ConceptColumns, ConceptOptions, read_concepts
+from shards.tables.identities import surely_people
 from shards.tables.lists import expand_lists
 from shards.tables.numbers import readings
+from shards.tables.predictions import refuse_predictions
+from shards.tables.spelling import Spelling
 from shards.tables.table import Row, Table, name_key, plain_word, read_table
 from shards.tables.text import tidy
 
 log = logging.getLogger(__name__)
 ROLES = ("image", "label", "split", "group", "fold")
+_LIKELY_GROUP = "group by "  # begins the name of an added column; a user's names have no spaces by then
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,15 @@ class TableOptions:
     label_minus_one: Literal["unlabelled", "class"] | None = None
     letter_case: Literal["ignore", "keep"] | None = None
     encoding: str | None = None  # of text tables
+    missing: Sequence[str] = ()
+    not_missing: Sequence[str] = ()
+    split_names: SplitNames | None = None
+    subfolders: Literal["class", "group", "ignore"] | None = None
+    guess_groups: bool = True
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.letter_case, self.missing, self.not_missing)
 
 
 def plain_name(text: str, *, lower: bool = True) -> str:
@@ -48,10 +62,13 @@ def read_tables(paths: Sequence[Path], options: TableOptions, scratch: Path | No
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("A table is given twice. Give each once.")
     expected = [*ROLES, "file_name", *options.rename]
-    return [
-        read_table(path, expected, options.sheet, scratch and scratch / str(number))
-        for number, path in enumerate(paths)
+    tables = [
+        read_table(path, expected, options.sheet, scratch and scratch / str(at), encoding=options.encoding)
+        for at, path in enumerate(paths)
     ]
+    for table in tables:
+        refuse_predictions(table, options.rename)
+    return tables
 
 
 def open_table(path: Path, options: TableOptions) -> Table:
@@ -63,21 +80,21 @@ def as_one(tables: Sequence[Table], options: TableOptions) -> Table:
     table = edit_columns(_joined(tables), options)
     if len(tables) == 1 or options.split:
         return table
-    root = os.path.commonpath([one.path.absolute().parent for one in tables])
+    root = os.path.commonpath([part.path.absolute().parent for part in tables])
     at = table.find("split")
     written, cells = iter([""] * len(table.rows) if at is None else table.cells(at)), []
-    for one in tables:
-        own = [next(written) for _ in one.rows]
-        if not set(own) - {"", "?"}:
-            own = [_split_of(one.path, root)] * len(own)
-        cells.append(own)
-    unnamed = [one.path for one, own in zip(tables, cells, strict=True) if not any(own)]
+    for part in tables:
+        splits = [next(written) for _ in part.rows]
+        if not set(splits) - {"", "?"}:
+            splits = ["" if options.split_names == "ignore" else _split_of(part.path, root)] * len(splits)
+        cells.append(splits)
+    unnamed = [part.path for part, splits in zip(tables, cells, strict=True) if not any(splits)]
     if unnamed and len(unnamed) < len(tables):
         raise UserError(
             f"The other tables have splits, but {unnamed[0]} has none in its name. Put train, val or test "
             "there, or give it a column 'split'."
         )
-    return table if unnamed else table.with_column("split", (cell for own in cells for cell in own))
+    return table if unnamed else table.with_column("split", (cell for splits in cells for cell in splits))
 
 
 def _split_of(path: Path, root: str) -> str:
@@ -130,7 +147,30 @@ def edit_columns(table: Table, options: TableOptions) -> Table:
     edited = replace(table, columns=[plain_word(columns[at]) for at in kept], rows=rows)
     for column in edited.columns:
         edited.find(column)  # refuses two columns of one name
-    return edited
+    if not options.guess_groups or edited.find("group") is not None:
+        return edited
+    aside = {table.columns[at]: table.cells(at) for at in sorted(dropped) if not table.is_unnamed(at)}
+    aside |= {name: edited.cells(at) for name in options.keep if (at := edited.find(name)) is not None}
+    return _with_likely_group(edited, aside)
+
+
+def _with_likely_group(table: Table, aside: Mapping[str, list[str]]) -> Table:
+    """People leak between splits just as well when their column is dropped or only kept."""
+    if not aside or (label := table.find("label")) is None:
+        return table
+    labels, counts = table.cells(label), {name: word_counts(cells) for name, cells in aside.items()}
+    likely = [name for name in aside if surely_people(name, counts[name], aside[name], labels)]
+    if not likely:
+        return table
+    name = min(likely, key=lambda name: len(counts[name]))  # patients, rather than their lesions
+    cells = (cell if cell.casefold() in counts[name] else "" for cell in aside[name])
+    return table.with_column(_LIKELY_GROUP + name, cells)
+
+
+def likely_group(table: Table) -> tuple[str, int] | None:
+    """The name of a kept or dropped column that holds people or the like, and where its values are."""
+    added = (at for at, name in enumerate(table.columns) if name.startswith(_LIKELY_GROUP))
+    return next(((table.columns[at].removeprefix(_LIKELY_GROUP), at) for at in added), None)
 
 
 def _is_index(table: Table, position: int) -> bool:
@@ -167,6 +207,7 @@ def _fold_column(table: Table, options: TableOptions) -> int | None:
 def concept_positions(table: Table, options: TableOptions, besides: Iterable[int] = ()) -> list[int]:
     roles = (table.find(role) for role in ROLES if role != "fold")
     taken = {*besides, *roles, *kept_columns(table, options).values()}
+    taken |= {likely[1]} if (likely := likely_group(table)) else set()
     return [at for at in range(len(table.columns)) if at not in taken]
 
 
@@ -189,4 +230,4 @@ def concept_columns(table: Table, options: TableOptions, besides: Sequence[int] 
                 row if row.fault or row.cells[at] else Row(row.origin, blank, fault) for row in table.rows
             ]
             table = replace(table, rows=rows)
-    return read_concepts(*expand_lists(table, positions), options.concept_options)
+    return read_concepts(*expand_lists(table, positions), options.concept_options, options.spelling)

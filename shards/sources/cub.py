@@ -14,7 +14,8 @@ from shards.source import Concept, Sample, Source
 from shards.sources.layout import find, require
 from shards.sources.lists import read_lines, read_matrix, read_numbered
 from shards.sources.pickles import load_pickle
-from shards.sources.splits import draw_splits, split_named
+from shards.sources.split_names import split_named
+from shards.sources.splits import draw_splits, drawn_splits
 from shards.tables.text import read_text, text_lines, tidy
 
 Labelling = Literal["vote", "class", "image", "soft"]
@@ -92,7 +93,8 @@ def _read(home: Path, protocol: CubProtocol, locate: Callable[[str, str], Path])
         Sample(bird.name, locate(bird.name, split), bird.label, row, split, bird.origin)
         for bird, split, row in zip(birds, splits, values, strict=True)
     ]
-    return Source("cub", concepts, classes, samples, record, problems)
+    drawn = [] if protocol.split_from else drawn_splits(protocol.val_fraction)
+    return Source("cub", concepts, classes, samples, record, problems, drawn)
 
 
 def _read_birds(home: Path) -> tuple[list[str], list[_Bird], list[str]]:

@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from shards.source import Concept, Sample, Source
-from shards.sources.splits import draw_splits
+from shards.sources.splits import draw_splits, drawn_splits
 
 # Incomplete on purpose: 0, 6 and 8 share one vector, as do 3 and 5, and 4 and 7. Six vectors for ten
 # digits cap the accuracy of concepts alone at 0.6, which leaves a side channel something to carry.
@@ -38,4 +38,5 @@ def read_digits(seed: int = 0, *, val_fraction: float = 0.15, test_fraction: flo
             "test_fraction": test_fraction,
             "seed": seed,
         },
+        drawn_splits=drawn_splits(val_fraction, test_fraction),
     )

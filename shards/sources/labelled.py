@@ -4,17 +4,21 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import JsonValue
 
 from conceptry_utils.errors import UserError
 from shards.source import ImageRef, Sample, Source
-from shards.sources.columns import TableOptions, kept_columns, plain_name
-from shards.sources.splits import draw_splits, natural_order, split_named
+from shards.sources.columns import TableOptions, kept_columns, likely_group, plain_name
+from shards.sources.groups import by_likely_group, by_subfolder
+from shards.sources.split_names import split_named, splits_by_path
+from shards.sources.splits import draw_splits, drawn_splits, natural_order
 from shards.tables.concepts import ConceptColumns
 from shards.tables.lists import is_list
 from shards.tables.numbers import MISSING
+from shards.tables.spelling import case_variants, is_ordinary_word, missing_words
 from shards.tables.table import Table, name_key
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,7 @@ class Entry(NamedTuple):
     row: int  # of the concept values
     split: str | None = None
     columns: Mapping[str, str] = {}
+    likely_group: tuple[str, str] | None = None  # a kept or dropped column that holds people, and its cell
 
     @property
     def group(self) -> str | None:
@@ -41,12 +46,13 @@ class Entry(NamedTuple):
 def row_entries(table: Table, images: Iterable[tuple[str, ImageRef]], options: TableOptions) -> list[Entry]:
     """For a table with a row for each image, given each row's name and image."""
     label = table.require("label", "Name the column of classes with --rename 'COLUMN=label'.")
-    split, kept = table.find("split"), kept_columns(table, options)
+    split, kept, likely = table.find("split"), kept_columns(table, options), likely_group(table)
     return [
         Entry(
             *(name, image, origin, cells[label], row),
             None if split is None else cells[split],
             {key: cells[at] for key, at in kept.items()},
+            likely and (likely[0], plain_name(cells[likely[1]])),
         )
         for row, ((origin, cells, _), (name, image)) in enumerate(zip(table.rows, images, strict=True))
     ]
@@ -65,19 +71,22 @@ def class_entries(
     table: Table, entries: Sequence[Entry], options: TableOptions, problems: list[str]
 ) -> list[Entry]:
     """Points each entry at its class's row. Those whose class has none are added to `problems`."""
-    if options.letter_case == "keep":
-        raise UserError("--letter-case keep needs a table with a row for each image.")
-    _check_letter_case({entry.label for entry in entries}, options)
     names = table.cells(class_column(table))
+    if options.letter_case != "keep":
+        _check_letter_case(entries, options)
+
+    def key_of(name: str) -> str:
+        return plain_name(name, lower=False) if options.letter_case == "keep" else class_key(name)
+
     row_of: dict[str, int] = {}
     for at, (row, name) in enumerate(zip(table.rows, names, strict=True)):
         if row.fault:
             raise UserError(f"{row.origin}: {row.fault}.")
-        if (first := row_of.setdefault(class_key(name), at)) != at:
+        if (first := row_of.setdefault(key_of(name), at)) != at:
             raise UserError(f"{row.origin}: class '{name}' is also on {table.rows[first].origin}. Keep one.")
     found = []
     for entry in entries:
-        if (match := row_of.get(class_key(entry.label))) is None:
+        if (match := row_of.get(key_of(entry.label))) is None:
             problems.append(f"{entry.origin}: class '{entry.label}' has no row in {table.path}")
         else:
             found.append(entry._replace(label=names[match], row=match))
@@ -97,17 +106,20 @@ def assemble(
     options: TableOptions,
     problems: list[str],
     known_classes: Sequence[str] = (),
+    places: Sequence[Path] = (),
 ) -> Source:
-    """`known_classes` keep their spelling and their order."""
+    """`known_classes` keep their spelling and their order. The names of `places` may tell of splits."""
+    entries = _with_named_splits(list(entries), options, places)
+    unlabelled = _missing(entries, "label", options, known_classes)
+    ungrouped = _missing(entries, "group", options)
     kept = []
     for entry in entries:
-        if fault := columns.faults.get(entry.row) or _fault(entry, options):
+        if fault := columns.faults.get(entry.row) or _fault(entry, options, unlabelled, ungrouped):
             problems.append(fault)
         else:
-            split = options.split or (entry.split and split_named(entry.split))
-            texts = {key: plain_name(text) for key, text in entry.columns.items()}
-            kept.append(entry._replace(split=split, columns=texts))
-    names = _class_names(kept, options, known_classes)
+            kept.append(entry._replace(split=options.split or (entry.split and split_named(entry.split))))
+    kept = _with_plain_columns(kept, options)
+    names = _class_names(kept, options, known_classes, unlabelled)
     kept = _undivided([entry._replace(label=names[entry.label]) for entry in _with_folds(kept)], problems)
     # By name, so that sorting the table does not change the splits.
     kept.sort(key=lambda entry: entry.name)
@@ -118,21 +130,22 @@ def assemble(
     classes += sorted(present - set(classes), key=natural_order)
     label_of = {name: label for label, name in enumerate(classes)}
     shares = _shares({entry.split for entry in kept if entry.split}, options)
+    kept = _with_groups(kept, options, drawing=any(shares.values()))
     try:
         splits = _splits(kept, label_of, shares, options.seed)
     except UserError as error:
         raise UserError("\n".join([str(error), *problems[:20]])) from None
     samples = [
         Sample(
-            one.name,
-            one.image,
-            label_of.get(one.label),
-            columns.values[one.row],
+            entry.name,
+            entry.image,
+            label_of.get(entry.label),
+            columns.values[entry.row],
             split,
-            one.origin,
-            one.columns,
+            entry.origin,
+            entry.columns,
         )
-        for one, split in zip(kept, splits, strict=True)
+        for entry, split in zip(kept, splits, strict=True)
     ]
     protocol: dict[str, JsonValue] = {f"{name}_fraction": share for name, share in shares.items()}
     protocol |= {
@@ -141,31 +154,91 @@ def assemble(
         "minus_one": options.concept_options.minus_one,
         "blank": options.concept_options.blank or "unknown",
     }
-    return Source(kind, columns.concepts, classes, samples, protocol, problems)
+    return Source(kind, columns.concepts, classes, samples, protocol, problems, drawn_splits(**shares))
 
 
-def _is_missing(cell: str) -> bool:
-    return not cell or cell.casefold() in MISSING
+def _with_named_splits(entries: list[Entry], options: TableOptions, places: Sequence[Path]) -> list[Entry]:
+    if options.split or any(entry.split is not None for entry in entries):
+        return entries
+    named = [entry for entry in entries if entry.name and (entry.label or not options.skip_unlabelled)]
+    paths, labels = [entry.name for entry in named], [entry.label for entry in named]
+    if (splits := splits_by_path(paths, labels, options.split_names, places)) is None:
+        return entries
+    log.info("The splits follow the names in the paths. --split-names ignore draws them instead.")
+    split_of = dict(zip(paths, splits, strict=True))
+    return [entry._replace(split=split_of.get(entry.name, "train")) for entry in entries]
 
 
-def _fault(entry: Entry, options: TableOptions) -> str | None:
-    label = entry.label if options.skip_unlabelled else None
-    for role, cell in [("image", entry.name), ("label", label), ("group", entry.group)]:
-        if cell is not None and _is_missing(cell):
+def _missing(
+    entries: Sequence[Entry], role: str, options: TableOptions, known: Sequence[str] = ()
+) -> set[str]:
+    """The cells that leave the label or the group open."""
+    cells = {getattr(entry, role) or "" for entry in entries} - set(known)
+    return {"", *missing_words(cells, options.spelling, f"The column '{role}'")}
+
+
+def _with_plain_columns(entries: list[Entry], options: TableOptions) -> list[Entry]:
+    """In lower case, but for a column whose codes, such as Aa and aa, differ by nothing else."""
+    cased = set()
+    for key in {key for entry in entries for key in entry.columns}:
+        variants = case_variants({entry.columns.get(key, "") for entry in entries})
+        codes = [found for found in variants if not is_ordinary_word(found)]
+        if variants and options.letter_case == "keep":
+            cased.add(key)
+        elif codes and options.letter_case is None and key != "group":  # to join two groups leaks nothing
+            raise UserError(
+                f"The column '{key}' has '{codes[0][0]}' and '{codes[0][1]}', which differ only in letter "
+                "case. Pass --letter-case keep for two values, or --letter-case ignore for one."
+            )
+    return [
+        entry._replace(
+            columns={key: plain_name(text, lower=key not in cased) for key, text in entry.columns.items()}
+        )
+        for entry in entries
+    ]
+
+
+def _with_groups(entries: list[Entry], options: TableOptions, *, drawing: bool) -> list[Entry]:
+    """Where the data has no column 'group', but shows who is who in another way."""
+    if not entries or any(entry.group is not None for entry in entries):
+        return entries
+    splits, groups = [entry.split for entry in entries], None
+    if likely := entries[0].likely_group:
+        groups = by_likely_group(likely[0], [(entry.likely_group or likely)[1] for entry in entries], splits)
+    if options.subfolders == "group" or (drawing and groups is None and isinstance(entries[0].image, Path)):
+        paths, labels = [entry.name for entry in entries], [entry.label for entry in entries]
+        groups = by_subfolder(paths, labels, splits, options.subfolders)
+    if groups is None:
+        return entries
+    return [
+        entry._replace(columns={**entry.columns, "group": group})
+        for entry, group in zip(entries, groups, strict=True)
+    ]
+
+
+def _fault(entry: Entry, options: TableOptions, unlabelled: set[str], ungrouped: set[str]) -> str | None:
+    for role, cell, missing in [
+        ("image", entry.name, not entry.name or entry.name.casefold() in MISSING),
+        ("label", entry.label, options.skip_unlabelled and entry.label in unlabelled),
+        ("group", entry.group, entry.group in ungrouped),
+    ]:
+        if missing:
             return f"{entry.origin}: the {role} is " + (f"'{cell}', which means missing" if cell else "empty")
     split = options.split or (entry.split and split_named(entry.split))
     if entry.split is not None and not split:
         return f"{entry.origin}: the split is '{entry.split}', not train, val or test"
     fold = entry.columns.get("fold")
-    if fold is not None and split != "test" and (_is_missing(fold) or plain_name(fold) == "-1"):
+    if fold is not None and split != "test" and plain_name(fold) in {"", "-1", *MISSING}:
         return f"{entry.origin}: the fold is '{fold}'; give it one, or the split test"
     return None
 
 
-def _class_names(entries: Sequence[Entry], options: TableOptions, known: Sequence[str]) -> dict[str, str]:
+def _class_names(
+    entries: Sequence[Entry], options: TableOptions, known: Sequence[str], unlabelled: set[str]
+) -> dict[str, str]:
     """The class of each label as it was written; an empty one for an unlabelled sample."""
     origins = {entry.label: entry.origin for entry in reversed(entries)}
-    new = {label for label in origins.keys() - set(known) if not _is_missing(label)}
+    new = origins.keys() - set(known) - unlabelled
     if listed := sorted(
         label for label in new if is_list(label) or re.fullmatch(r"[01](,? +[01])+|[01](,[01]){2,}", label)
     ):
@@ -173,7 +246,7 @@ def _class_names(entries: Sequence[Entry], options: TableOptions, known: Sequenc
             f"{origins[listed[0]]}: the label '{listed[0][:60]}' is a list, but a sample has one class. Give "
             "the class's name or number there, and put lists in a column 'concepts'."
         )
-    _check_letter_case(new, options)
+    _check_letter_case([entry for entry in entries if entry.label in new], options)
     lower, by_key = options.letter_case != "keep", {class_key(name): name for name in known}
     names = {label: plain_name(label, lower=lower) for label in new}
     if lower:
@@ -198,18 +271,18 @@ def _class_names(entries: Sequence[Entry], options: TableOptions, known: Sequenc
     return dict.fromkeys(origins, "") | names
 
 
-def _check_letter_case(labels: Iterable[str], options: TableOptions) -> None:
-    spellings = defaultdict(set)
-    for label in labels:
-        spellings[plain_name(label)].add(plain_name(label, lower=False))
-    merged = sorted(sorted(own) for name, own in spellings.items() if len(own) > 1 and name not in _TRUTHS)
-    if merged and options.letter_case is None:
-        doubt = f"The classes '{merged[0][0]}' and '{merged[0][1]}' differ only in letter case."
-        if any(len(own[0]) <= 2 for own in merged):  # letters, or genotypes such as Aa
+def _check_letter_case(entries: Sequence[Entry], options: TableOptions) -> None:
+    """Polish and polish may be two classes, unless each split keeps to one of them."""
+    splits_of = defaultdict(set)
+    for label, split in {(entry.label, entry.split) for entry in entries}:
+        splits_of[plain_name(label, lower=False)].add(split)
+    for spellings in case_variants(splits_of) if options.letter_case is None else ():
+        uses = [split for spelt in spellings for split in splits_of[spelt]]
+        if len(set(uses)) < len(uses) or not is_ordinary_word(spellings):
             raise UserError(
-                f"{doubt} Pass --letter-case keep for two classes, or --letter-case ignore for one."
+                f"The classes '{spellings[0]}' and '{spellings[1]}' differ only in letter case. "
+                "Pass --letter-case keep for two classes, or --letter-case ignore for one."
             )
-        log.warning("%s They are read as one; --letter-case keep makes them two.", doubt)
 
 
 def _with_folds(entries: list[Entry]) -> list[Entry]:
@@ -224,8 +297,10 @@ def _with_folds(entries: list[Entry]) -> list[Entry]:
         return entries
     first = min(folds, key=natural_order)
     return [
-        one if one.split == "test" else one._replace(split="val" if one.columns["fold"] == first else "train")
-        for one in entries
+        entry
+        if entry.split == "test"
+        else entry._replace(split="val" if entry.columns["fold"] == first else "train")
+        for entry in entries
     ]
 
 

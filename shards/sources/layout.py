@@ -86,7 +86,7 @@ def _holds_shards(folder: Path) -> bool:
     return os.path.isfile(folder / MANIFEST_NAME) and any(folder.glob("*-index.npz"))  # noqa: PTH113
 
 
-def files_under(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> Iterator[Path]:
+def files_under(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
     for entry in entries(folder):
         if entry.is_dir():
             yield from files_under(folder / entry.name, suffixes)
@@ -99,8 +99,10 @@ def list_images(folder: Path, besides: Collection[Path] = ()) -> Listing:
     listing = Listing([], {})
 
     def visit(place: Path, above: tuple[Path, ...], hidden: bool) -> None:
-        if (real := place.resolve()) in above:
-            return  # a link back up, to files that are listed already
+        real = place.resolve()
+        if any(outer.is_relative_to(real) for outer in above):
+            listing.refused[place] = "is a link to a folder above it"
+            return
         try:
             found = _scan(place)
         except OSError as error:

@@ -8,26 +8,6 @@ import numpy as np
 
 from conceptry_utils.errors import UserError
 
-_SPELLINGS = {
-    "train": ("train", "training", "trn"),
-    "val": ("val", "valid", "validation", "validate", "dev"),
-    "test": ("test", "testing", "tst"),
-}
-_SPLITS = {spelling: split for split, spellings in _SPELLINGS.items() for spelling in spellings}
-
-
-def split_named(text: str) -> str | None:
-    return _SPLITS.get(text.casefold())
-
-
-def splits_in(path: str) -> list[str]:
-    """Those that a relative path mentions: in its nearest folder that has any, or else in its name."""
-    *folders, name = path.split("/")
-    for part in (*reversed(folders), name):
-        if found := [split for word in re.split(r"[^A-Za-z]+", part) if (split := split_named(word))]:
-            return found
-    return []
-
 
 def draw_folds(labels: Sequence[int], count: int, seed: int, groups: Sequence[Hashable] | None) -> list[int]:
     """Each sample's fold, from 0. Groups are dealt out class by class, each to the smallest fold."""
@@ -84,12 +64,64 @@ def draw_splits(
             trained.update(labels[position] for position in unit)
         dealt[split].append(unit)
         sizes[split] += len(unit)
+    return _assigned(dealt, labels, splits)
+
+
+def joined_groups(*keys: Sequence[Hashable]) -> list[int]:
+    """A number for each sample, the same for those that a chain of equal keys joins. None joins nothing."""
+    parents = list(range(len(keys[0])))
+
+    def root(position: int) -> int:
+        while parents[position] != position:
+            parents[position] = parents[parents[position]]
+            position = parents[position]
+        return position
+
+    for column in keys:
+        first: dict[Hashable, int] = {}
+        for position, key in enumerate(column):
+            if key is not None:
+                parents[root(position)] = root(first.setdefault(key, position))
+    return [root(position) for position in range(len(parents))]
+
+
+def reunited(labels: Sequence[int], drawn: Sequence[str], groups: Sequence[Hashable]) -> list[str]:
+    """The drawn splits with each divided group in one. Those fill the places they left; others stay."""
+    members: dict[Hashable, list[int]] = defaultdict(list)
+    for position, group in enumerate(groups):
+        members[group].append(position)
+    dealt: dict[str, list[list[int]]] = {split: [] for split in dict.fromkeys(["train", *sorted(set(drawn))])}
+    divided = []
+    for unit in members.values():
+        found = {drawn[position] for position in unit}
+        (divided if len(found) > 1 else dealt[found.pop()]).append(unit)
+    vacant = Counter(drawn[position] for unit in divided for position in unit)
+    vacant_by_class = Counter((drawn[position], labels[position]) for unit in divided for position in unit)
+    trained = {labels[position] for unit in dealt["train"] for position in unit}
+    for unit in sorted(divided, key=len, reverse=True):
+        classes = {labels[position] for position in unit}
+        room = {name: vacant[name] + sum(vacant_by_class[name, label] for label in classes) for name in dealt}
+        split = max(room, key=room.__getitem__) if classes <= trained else "train"
+        trained |= classes if split == "train" else set()
+        dealt[split].append(unit)
+        vacant[split] -= len(unit)
+        vacant_by_class.subtract((split, labels[position]) for position in unit)
+    return _assigned(dealt, labels, list(drawn)) if divided else list(drawn)
+
+
+def _assigned(dealt: dict[str, list[list[int]]], labels: Sequence[int], splits: list[str]) -> list[str]:
+    """`splits`, changed to where each unit was dealt. No split stays empty."""
     for split, units in dealt.items():
-        if members and not units:
+        if not units and any(dealt.values()):
             units.append(_spare_unit(dealt["train"], labels, split))
         for position in (position for unit in units for position in unit):
             splits[position] = split
     return splits
+
+
+def drawn_splits(val: float, test: float = 0.0) -> list[str]:
+    """Their names, for `Source.drawn_splits`."""
+    return [name for name, share in (("val", val), ("test", test)) if share]
 
 
 def _dealing_order(
@@ -105,10 +137,11 @@ def _spare_unit(training: list[list[int]], labels: Sequence[int], split: str) ->
     """Takes the smallest group that training can do without, for a split that would be empty."""
     counts = Counter(labels[position] for unit in training for position in unit)
     for unit in sorted(training, key=len):
-        if all(counts[label] > count for label, count in Counter(labels[i] for i in unit).items()):
+        needed = Counter(labels[position] for position in unit)
+        if max(needed) >= 0 and all(counts[label] > count for label, count in needed.items()):
             training.remove(unit)
             return unit
     raise UserError(
-        f"There are too few samples or groups to fill a {split} split and still train on every class. "
-        f"Add some, or pass --{split}-fraction 0."
+        f"There are too few different images or groups to fill a {split} split and still train on every "
+        f"class. Add some, or pass --{split}-fraction 0."
     )

@@ -4,8 +4,8 @@ import logging
 import os
 import posixpath
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,12 +19,13 @@ from shards.manifest import OWN_FEATURES, FeatureInfo
 from shards.settings import Preprocessing
 from shards.source import Source
 from shards.sources.columns import TableOptions, as_one, concept_columns, read_tables
-from shards.sources.folders import class_folders, subfolders
+from shards.sources.finder import ImageFinder
+from shards.sources.folders import class_folders, class_images
 from shards.sources.labelled import Entry, assemble, class_column, class_entries, class_key, row_entries
-from shards.sources.layout import entries, files_under, require
-from shards.sources.splits import split_named, splits_in
-from shards.tables.table import TABLE_SUFFIXES, Row, Table
-from shards.tables.text import first_bytes, tidy
+from shards.sources.layout import entries, require, subfolders
+from shards.sources.split_names import split_named, splits_in
+from shards.tables.table import Row, Table, is_table
+from shards.tables.text import first_bytes
 from shards.writer import EncodedSource
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def read_own_images(
     if (image := table.find("image")) is None:
         return _read_class_folders(table, images or table.path.parent, options)
     located, found = _locate(tables, table.cells(image), images, scratch)
-    if table.find("label") is None and table.path.stem.casefold() == "metadata":
+    if table.find("label") is None and _is_metadata(table):
         table = _labelled_by_folder(table, [path for _, path in located])
     label = table.find("label")
     # Totals and notes have neither a label nor an image, and must not pass for unlabelled samples.
@@ -64,8 +65,9 @@ def read_own_images(
             )
         )
     if not (table.find("split") is not None or options.split):
-        rows = _split_by_folder(table, rows)
-    return assemble("table", rows, concept_columns(table, options), options, [])
+        rows = rows if options.split_names == "ignore" else _split_by_folder(table, rows)
+    places = [*(part.path for part in tables), *([images] if images else [])]
+    return assemble("table", rows, concept_columns(table, options), options, [], places=places)
 
 
 def read_wbcatt(root: Path) -> Source:
@@ -88,7 +90,7 @@ def read_own_features(paths: Sequence[Path], arrays: Sequence[Path], options: Ta
         )
     tables = read_tables(found, options)
     table, matrices = as_one(tables, options), [_open_array(path) for path in arrays]
-    sizes = [len(one.rows) for one in tables] if len(arrays) > 1 else [len(table.rows)]
+    sizes = [len(part.rows) for part in tables] if len(arrays) > 1 else [len(table.rows)]
     if sizes != [len(matrix) for matrix in matrices] or len({matrix.shape[1] for matrix in matrices}) > 1:
         shapes = " and ".join(
             f"{path} has {len(m):,} of width {m.shape[1]:,}" for path, m in zip(arrays, matrices, strict=True)
@@ -102,7 +104,7 @@ def read_own_features(paths: Sequence[Path], arrays: Sequence[Path], options: Ta
     names = row_names(table) if image is None else table.cells(image)
     vectors: list[Any] = [partial(vector_payload, vector) for matrix in matrices for vector in matrix]
     rows = row_entries(table, zip(names, vectors, strict=True), options)
-    source = assemble("table", rows, concept_columns(table, options), options, [])
+    source = assemble("table", rows, concept_columns(table, options), options, [], places=found)
     features = FeatureInfo(
         width=matrices[0].shape[1],
         mean=[],
@@ -145,12 +147,12 @@ def _tables_in(folder: Path) -> list[Path]:
     """A lone table; tables that are named for their splits; or those of an imagefolder's splits."""
 
     def tables(place: Path) -> list[Path]:
-        named = (e for e in entries(place) if e.name.lower().endswith(TABLE_SUFFIXES))
+        named = (e for e in entries(place) if is_table(place / e.name))
         return [place / entry.name for entry in named if not entry.name.startswith("~$")]
 
     found, inner = tables(folder), subfolders(folder)
     found = found or [
-        table for one in inner if split_named(one.name) or one.name == "data" for table in tables(one)
+        table for place in inner if split_named(place.name) or place.name == "data" for table in tables(place)
     ]
     if not found and len(inner) == 1:
         return _tables_in(inner[0])
@@ -169,9 +171,9 @@ def _locate(
     root = Path(os.path.commonpath([table.path.absolute().parent for table in tables]))
     located, found, remaining = [], [], iter(cells)
     for table in tables:
-        finder, place = _ImageFinder(images or table.path.parent), table.path.absolute().relative_to(root)
-        for cell in (next(remaining) for _ in table.rows):
-            name, file, exists = finder.locate(cell)
+        finder, place = ImageFinder(images or table.path.parent), table.path.absolute().relative_to(root)
+        written = [next(remaining) for _ in table.rows]
+        for cell, (name, file, exists) in zip(written, finder.locate_all(written), strict=True):
             if scratch and Path(cell).is_relative_to(scratch):
                 name, file = f"{place.with_suffix('').as_posix()}/{file.name}", Path(cell)
             elif name and not images and place.parent != Path():
@@ -181,19 +183,17 @@ def _locate(
     return located, found
 
 
+def _is_metadata(table: Table) -> bool:
+    return table.path.name.casefold().startswith("metadata.")
+
+
 def _split_by_folder(table: Table, rows: list[Entry]) -> list[Entry]:
-    """An imagefolder's folders are its splits. In any other table they may mean something else."""
+    """An imagefolder's folders are its splits, even if it has only one."""
+    if not _is_metadata(table):
+        return rows
     folder = table.path.absolute().parent.name
     named = [next(filter(None, map(split_named, [*row.name.split("/")[:-1], folder])), None) for row in rows]
-    if table.path.stem.casefold() == "metadata" and all(named):
-        return [row._replace(split=split) for row, split in zip(rows, named, strict=True)]
-    if "test" in named or splits_in(table.path.stem) == ["test"]:
-        log.warning(
-            "%s seems to hold test images, but has no column 'split', so all splits are drawn at random. "
-            "Add that column, or pass --split test.",
-            table.path,
-        )
-    return rows
+    return [row._replace(split=split) for row, split in zip(rows, named, strict=True)] if all(named) else rows
 
 
 def _labelled_by_folder(table: Table, files: Sequence[Path]) -> Table:
@@ -205,52 +205,21 @@ def _labelled_by_folder(table: Table, files: Sequence[Path]) -> Table:
 
 
 def _image_hint(table: Table, base: Path) -> str:
-    finder = _ImageFinder(base)
-    for at, name in enumerate(table.columns):
-        cells = [row.cells[at] for row in table.rows[:20] if "." in row.cells[at]]
-        if cells and sum(finder.locate(cell)[2] for cell in cells) > len(cells) / 2:
-            return f"The cells of '{name}' are files that exist: pass --rename {shlex.quote(name)}=image."
+    """Prefers a column of paths to one of ids."""
+    finder = ImageFinder(base)
+    samples = {name: [row.cells[at] for row in table.rows[:20]] for at, name in enumerate(table.columns)}
+    for name, cells in sorted(samples.items(), key=lambda item: "." not in item[1][0]):
+        with suppress(UserError):  # ids that fit several files
+            distinct = name != "image" and len(set(cells)) > len(cells) / 2
+            if distinct and sum(exists for *_, exists in finder.locate_all(cells)) > len(cells) / 2:
+                return f"The cells of '{name}' are files that exist: pass --rename {shlex.quote(name)}=image."
     return ""
-
-
-class _ImageFinder:
-    """Follows a path as Windows and macOS would, and names the image as the disk spells it."""
-
-    def __init__(self, base: Path) -> None:
-        self._base = base
-        self._roots = (base.absolute(), base.resolve())
-        self._listings: dict[Path, dict[str, list[str]]] = {}
-
-    def locate(self, cell: str) -> tuple[str, Path, bool]:
-        written = Path(posixpath.normpath(cell.replace("\\", "/")))
-        written = next(
-            (written.relative_to(root) for root in self._roots if written.is_relative_to(root)), written
-        )
-        if not (exists := os.path.isfile(self._base / written)):  # noqa: PTH113 (Path's raises on a long name)
-            respelled = self._respell(written)
-            if exists := os.path.isfile(self._base / respelled):  # noqa: PTH113
-                written = respelled
-        return (tidy(written.as_posix()) if cell else ""), self._base / written, exists
-
-    def _respell(self, written: Path) -> Path:
-        spelled = Path()
-        for part in written.parts:
-            matches = self._listing(self._base / spelled).get(tidy(part).casefold(), [])
-            spelled /= matches[0] if len(matches) == 1 else part
-        return spelled
-
-    def _listing(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._listings:
-            self._listings[folder] = defaultdict(list)
-            for entry in entries(folder) if os.path.isdir(folder) else []:  # noqa: PTH112
-                self._listings[folder][tidy(entry.name).casefold()].append(entry.name)
-        return self._listings[folder]
 
 
 def _read_class_folders(table: Table, base: Path, options: TableOptions) -> Source:
     keys = {class_key(name) for name in table.cells(class_column(table))}
     for root in (base, *subfolders(base)):
-        folders = class_folders(root)
+        folders = class_folders(root, options)
         if any(class_key(folder.name) in keys for folder, _ in folders) and len(keys) > len(table.rows) / 2:
             break
     else:
@@ -273,12 +242,10 @@ def _read_class_folders(table: Table, base: Path, options: TableOptions) -> Sour
                 f"{table.path} has a column '{role}', which needs a row for each image. Name the column of "
                 f"paths with --rename 'COLUMN=image', or pass --drop {role}."
             )
-    found = [
-        Entry(tidy(image.relative_to(root).as_posix()), image, str(image), folder.name, 0, split)
-        for folder, split in folders
-        for image in files_under(folder)
-    ]
     problems: list[str] = []
+    found = class_images(root, root, folders, problems, lambda folder: class_key(folder.name) in keys)
     found = class_entries(table, found, options, problems)
     columns = concept_columns(table, options, besides=[class_column(table)])
-    return assemble("table", found, columns, options, problems)
+    # A class that has a folder and a row is one, even if it is called NA.
+    options = replace(options, not_missing=[*options.not_missing, *{entry.label for entry in found}])
+    return assemble("table", found, columns, options, problems, places=[root])

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +12,19 @@ from shards.tables.numbers import MISSING, readings
 from shards.tables.table import name_key, plain_word
 
 MOST_VALUES, MOST_GUESSED_VALUES = 1000, 30
-_UNKNOWN = MISSING | {"", "unknown", "missing"}
+UNKNOWN = MISSING | {"", "unknown", "missing"}
 _DASHES = {"-", "--", "–", "—"}
 _YES_AND_NO = ({"y", "n"}, {"t", "f"}, {"x"})
-_IDENTIFIER = re.compile(r"(^|_)(id|uid)$|^(patient|subject|participant|lesion|study|case)_?(id|no|number)$")
 
 
-def word_counts(cells: list[str]) -> Counter[str]:
-    """Without the cells that mean unknown. A dash does, unless it stands beside plus signs."""
-    counts: Counter[str] = Counter()
-    for cell, count in Counter(cells).items():
-        counts[cell.casefold()] += count
-    unknown = _UNKNOWN if "+" in counts else _UNKNOWN | _DASHES
-    return Counter({word: count for word, count in counts.items() if word not in unknown})
-
-
-def is_identifier(name: str, counts: Counter[str]) -> bool:
-    return len(counts) > 2 and (name in ("patient", "subject") or bool(_IDENTIFIER.search(name_key(name))))
+def word_counts(cells: list[str], names: Collection[str] = ()) -> Counter[str]:
+    """Without the cells that mean unknown, but for the `names`. A dash does, unless beside plus signs."""
+    spelt, counts = Counter(cells), Counter[str]()
+    unknown = UNKNOWN if "+" in spelt else UNKNOWN | _DASHES
+    for cell, count in spelt.items():
+        if cell in names or cell.casefold() not in unknown:
+            counts[cell.casefold()] += count
+    return counts
 
 
 def is_categorical(counts: Counter[str]) -> bool:

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from conceptry_utils.errors import UserError
 from shards.source import Concept
 from shards.tables import categories
+from shards.tables.identities import divides_like_people, is_named_as_identifier
 from shards.tables.numbers import Decimal, read_numbers, row_faults
+from shards.tables.spelling import Spelling, case_variants, is_ordinary_word, missing_words
 from shards.tables.table import Table
 
 log = logging.getLogger(__name__)
@@ -57,13 +59,19 @@ class _Column(NamedTuple):
     def argument(self) -> str:
         return shlex.quote(self.table.sources.get(self.name, self.name))
 
+    @property
+    def where(self) -> str:
+        return f"{self.table.path}: column '{self.name}'"
+
     def cite(self, where: NDArray[np.bool_]) -> str:
         row = self.table.rows[int(where.argmax())]
         cell = row.cells[self.position]
         return f"{row.origin}: column '{self.name}' " + (f"has '{cell[:60]}'" if cell else "is empty")
 
 
-def read_concepts(table: Table, positions: Sequence[int], options: ConceptOptions) -> ConceptColumns:
+def read_concepts(
+    table: Table, positions: Sequence[int], options: ConceptOptions, spelling: Spelling | None = None
+) -> ConceptColumns:
     """Raises one error with every column's open question. A column `colour::red` is in the group `colour`."""
     declared: dict[int, Kind] = {table.require(name): "graded" for name in options.graded}
     declared |= {table.require(name): "continuous" for name in options.continuous}
@@ -74,15 +82,22 @@ def read_concepts(table: Table, positions: Sequence[int], options: ConceptOption
         categorical |= {at} if whole in categorical else set()
     values, blank, unreadable = read_numbers(table, positions, options.decimal)
     blank &= np.array([[not row.fault] for row in table.rows])
+    spelling = spelling or Spelling()
+    labels = None if (label := table.find("label")) is None else table.cells(label)
     concepts, blocks, questions = [], [], []
     for index, position in enumerate(positions):
         column = _Column(table, position, values[:, index], blank[:, index], unreadable[:, index])
-        name, counts = column.name, categories.word_counts(table.cells(position))
+        name, cells = column.name, table.cells(position)
+        counts = categories.word_counts(cells)
         try:
             if position not in declared and position not in categorical:
-                _refuse_identifiers(column, counts)
-            if position in categorical or (position not in declared and categories.is_categorical(counts)):
-                words, block = _as_categorical(column, counts, options)
+                _refuse_identifiers(column, counts, divides_like_people(counts, cells, labels))
+            is_words = position in categorical or (
+                position not in declared
+                and (categories.is_categorical(counts) or _has_a_second_word(column, counts, spelling))
+            )
+            if is_words:
+                words, block = _as_categorical(column, options, spelling)
                 concepts += [Concept(name=f"{name}::{word}", group=name) for word in words]
                 blocks.append(block)
                 continue
@@ -97,46 +112,67 @@ def read_concepts(table: Table, positions: Sequence[int], options: ConceptOption
         raise UserError("\n".join(questions[:8] + more))
     if not concepts:
         raise UserError(f"{table.path} has no concepts: all its lists are empty.")
-    if repeated := [name for name, count in Counter(one.name for one in concepts).items() if count > 1]:
+    if repeated := [name for name, count in Counter(c.name for c in concepts).items() if count > 1]:
         raise UserError(f"{table.path}: two columns give the concept '{repeated[0]}'. Drop or rename one.")
     faults = row_faults(table, positions, unreadable, "a number, yes or no")
     return ConceptColumns(concepts, np.hstack([values[:, :0], *blocks]), faults)
 
 
-def _refuse_identifiers(column: _Column, counts: Counter[str]) -> None:
+def _refuse_identifiers(column: _Column, counts: Counter[str], like_people: bool) -> None:
     """Rows of one lesion or patient in two splits would flatter every score."""
     repeats = 1 < len(counts) < counts.total()
-    many_words = column.unreadable.sum() > counts.total() / 2 and not categories.is_categorical(counts)
-    if categories.is_identifier(column.name, counts) or (many_words and repeats and len(counts) > 3):
-        group = f"If rows that share a value must stay in one split, pass --rename {column.argument}=group. "
-        raise UserError(
-            f"{column.cite(~column.blank)}, which looks like an identifier. "
-            + group * (repeats and column.table.find("group") is None)
-            + f"--keep {column.argument} stores it, --drop {column.argument} leaves it out, and "
-            f"--categorical {column.argument} makes it a concept."
-        )
+    is_text = column.unreadable.sum() > counts.total() / 2
+    many_words = is_text and repeats and len(counts) > 3 and not categories.is_categorical(counts)
+    if not (like_people or many_words or is_named_as_identifier(column.name, counts)):
+        return
+    name = column.argument
+    group = f"--rename {name}=group" + " --drop group" * (column.table.find("group") is not None)
+    concept = (
+        f"--categorical {name}"
+        if is_text
+        else f"--continuous {name}, --graded {name} or --categorical {name}"
+    )
+    raise UserError(
+        f"{column.cite(~column.blank)}, which looks like an identifier: {len(counts):,} values in "
+        f"{counts.total():,} rows. "
+        + f"If rows that share a value must stay in one split, as a person's must, pass {group}. " * repeats
+        + f"--keep {name} stores it, --drop {name} leaves it out, and {concept} makes it a concept."
+    )
+
+
+def _has_a_second_word(column: _Column, counts: Counter[str], spelling: Spelling) -> bool:
+    """Beside one word alone, as in K and Na or present and missing, a sign for a gap may be the other."""
+    if len(counts) != 1 or not next(iter(counts)).isalpha():
+        return False
+    cells = set(column.table.cells(column.position)) - {"None"}
+    missing_words(cells, spelling, column.where, categories.UNKNOWN)
+    return not cells.isdisjoint(spelling.not_missing)
 
 
 def _as_categorical(
-    column: _Column, counts: Counter[str], options: ConceptOptions
+    column: _Column, options: ConceptOptions, spelling: Spelling
 ) -> tuple[list[str], NDArray[np.float32]]:
-    if not 0 < len(counts) <= categories.MOST_VALUES:
-        raise UserError(
-            f"{column.table.path}: column '{column.name}' has {len(counts):,} values, and a categorical "
-            f"concept has from 1 to the limit of {categories.MOST_VALUES:,}. Pass --drop {column.argument}."
-        )
     cells = column.table.cells(column.position)
-    for word in (word for word in counts if len(word) == 2 and word[0] == word[1]):
-        if len(spellings := sorted({cell for cell in cells if cell.casefold() == word})) > 1:
+    missing = missing_words(cells, spelling, column.where, categories.UNKNOWN)
+    cells = ["?" if cell in missing else cell for cell in cells]
+    if not 0 < (count := len(categories.word_counts(cells, spelling.not_missing))) <= categories.MOST_VALUES:
+        raise UserError(
+            f"{column.where} has {count:,} values, and a categorical concept has from 1 to the limit of "
+            f"{categories.MOST_VALUES:,}. Pass --drop {column.argument}."
+        )
+    for spellings in case_variants(set(cells)) if spelling.letter_case != "ignore" else ():
+        # F and f are a sex, and not an allele.
+        if not is_ordinary_word(spellings) and {cell.lower() for cell in cells} - {"", "?"} != {"f", "m"}:
             raise UserError(
-                f"{column.table.path}: column '{column.name}' has {' and '.join(spellings)}, which may be "
-                "genotypes, but letter case cannot tell values apart. Spell them out, or spell them alike."
+                f"{column.where} has {' and '.join(spellings)}, which may be different values, as genotypes "
+                "are, but a concept's values are stored in lower case. Give them names that differ in more "
+                "than that, or pass --letter-case ignore for one value."
             )
     if options.blank == "absent":
         cells = [
             cell or "absent" * (not row.fault) for cell, row in zip(cells, column.table.rows, strict=True)
         ]
-    words, block = categories.one_hot(cells, categories.word_counts(cells))
+    words, block = categories.one_hot(cells, categories.word_counts(cells, spelling.not_missing))
     if lone := [word for word, count in zip(words, np.nansum(block, 0), strict=True) if count == 1]:
         log.warning(
             "Values of '%s' that occur once, perhaps misspelt: %s.", column.name, ", ".join(lone[:10])

@@ -35,7 +35,15 @@ DrawnTest = Annotated[
     float | None, Option(min=0, max=1, help="Share to hold out for testing; 0.2 if the data has no splits.")
 ]
 Names = list[str] | None
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+WholeSplit = Annotated[Literal["train", "val", "test"] | None, Option(help="The split of every sample.")]
+SplitNames = Annotated[
+    Literal["use", "ignore"] | None,
+    Option(help="Follow train, val and test in paths, or ignore them and draw the splits anyway."),
+]
+Subfolders = Annotated[
+    Literal["class", "group", "ignore"] | None,
+    Option(help="What the inner folders are: classes, groups such as patients, or nothing."),
+]
 
 
 @dataclass
@@ -83,7 +91,7 @@ class Writing:
         if unlabelled := sum(sample.label is None for sample in source.samples):
             print(f"{unlabelled:,} samples have no label. They train the concepts alone, and are not scored.")
         if source.name in ("table", "webdataset", "folders"):
-            if words := [one.name for one in concepts if one.values]:
+            if words := [concept.name for concept in concepts if concept.values]:
                 print(f"Categorical: {', '.join(words[:20])}{', ...' * (len(words) > 20)}.")
             sizes = Counter(sample.label for sample in source.samples if sample.label is not None)
             if lone := [repr(source.classes[label]) for label, size in sizes.items() if size == 1][:10]:
@@ -128,7 +136,12 @@ class TableFlags:
     keep: Annotated[
         Names, Option(metavar="COLUMN", help="Store it, but not as a concept. May be repeated.")
     ] = None
-    split: Annotated[Literal["train", "val", "test"] | None, Option(help="The split of every sample.")] = None
+    split: WholeSplit = None
+    split_names: SplitNames = None
+    subfolders: Subfolders = None
+    guess_groups: Annotated[
+        bool, Option(help="Keep rows in one split if they share an id in a kept or dropped column.")
+    ] = True
     unlabelled: Annotated[
         Literal["keep", "skip"] | None,
         Option(help="Samples with no label. They stay, except with --skip-bad."),
@@ -138,6 +151,12 @@ class TableFlags:
     ] = None
     letter_case: Annotated[
         Literal["ignore", "keep"] | None, Option(help="Whether A and a are one class.")
+    ] = None
+    missing: Annotated[
+        Names, Option(metavar="WORD", help="A label or value that means missing. May be repeated.")
+    ] = None
+    not_missing: Annotated[
+        Names, Option(metavar="WORD", help="A label or value, such as NA, that is a name. May be repeated.")
     ] = None
     minus_one: Annotated[Literal["absent", "unknown", "present"] | None, Option(help="What -1 means.")] = None
     blank: Annotated[Literal["absent", "unknown"] | None, Option(help="What an empty cell means.")] = None
@@ -181,6 +200,11 @@ class TableFlags:
             label_minus_one=self.label_minus_one,
             letter_case=self.letter_case,
             encoding=self.encoding,
+            missing=self.missing or (),
+            not_missing=self.not_missing or (),
+            split_names=self.split_names,
+            subfolders=self.subfolders,
+            guess_groups=self.guess_groups,
         )
 
 
@@ -328,13 +352,26 @@ def wbcatt(path: Download, to: Writing) -> None:
 
 @source_command
 def folders(
-    path: Download, to: Writing, val_fraction: DrawnVal = None, test_fraction: DrawnTest = None
+    path: Download,
+    to: Writing,
+    val_fraction: DrawnVal = None,
+    test_fraction: DrawnTest = None,
+    split: WholeSplit = None,
+    split_names: SplitNames = None,
+    subfolders: Subfolders = None,
 ) -> None:
     """Your own images as CLASS/ or SPLIT/CLASS/, with no concepts. `conceptry annotate` adds them."""
     from shards.sources.columns import TableOptions
     from shards.sources.folders import read_folders
 
-    options = TableOptions(val_fraction=val_fraction, test_fraction=test_fraction, seed=to.seed)
+    options = TableOptions(
+        val_fraction=val_fraction,
+        test_fraction=test_fraction,
+        seed=to.seed,
+        split=split,
+        split_names=split_names,
+        subfolders=subfolders,
+    )
     with to.unpacked(path) as root:
         to.write(read_folders(root, options))
 
@@ -360,6 +397,7 @@ def table(
     The columns are image (a path relative to FILE), label, and if present split, group and fold.
     Every other column is a concept. Several tables take their splits from their names.
     """
+    from shards.sources.archives import is_archive
     from shards.sources.table import read_own_features, read_own_images
 
     options = flags.options(to)
@@ -368,10 +406,7 @@ def table(
             "--features takes the place of images. Leave out --images, --max-side and --pixel-range."
         )
     with ExitStack() as stack:
-        paths = [
-            stack.enter_context(to.unpacked(path)) if path.name.lower().endswith(_ARCHIVES) else path
-            for path in paths
-        ]
+        paths = [stack.enter_context(to.unpacked(path)) if is_archive(path) else path for path in paths]
         folder = stack.enter_context(to.unpacked(images)) if images else None
         scratch = Path(stack.enter_context(to.scratch_folder())).absolute()
         if features:

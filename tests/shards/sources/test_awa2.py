@@ -53,3 +53,10 @@ def test_the_archive_without_images_is_named(home):
     shutil.rmtree(home / "JPEGImages")
     with pytest.raises(UserError, match=r"AwA2-data\.zip"):
         read_awa2(home)
+
+
+def test_every_file_among_the_images_is_read_or_named(home):
+    (home / "JPEGImages/zebra/zebra_10001.jpg").rename(home / "JPEGImages/zebra/zebra_10001")
+    stray = put(home / "JPEGImages/zebra/clip.mov", b"no image")
+    source = read_awa2(home)
+    assert (len(source.samples), source.problems) == (30, [f"{stray} cannot be read as an image"])

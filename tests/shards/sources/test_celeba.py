@@ -71,3 +71,9 @@ def test_a_download_that_is_a_web_page_is_named(tmp_path):
     put(tmp_path / "list_attr_celeba.txt", ["<!DOCTYPE html><html>Quota exceeded</html>"])
     with pytest.raises(UserError, match="is a web page"):
         read_celeba(tmp_path, OFFICIAL)
+
+
+def test_the_official_partition_stores_each_person_for_folds(tmp_path):
+    put(celeba_tree(tmp_path) / "celeba/identity_CelebA.txt", [f"{n:06d}.jpg {(n - 1) // 4}" for n in IMAGES])
+    groups = [sample.columns["group"] for sample in read_celeba(tmp_path, OFFICIAL).samples]
+    assert groups == [str(n // 4) for n in range(120)]

@@ -13,6 +13,7 @@ PUBLISHED_COARSE = """
 6 19 5 5 8 19 18 1 2 15 6 0 17 8 14 13
 """
 FINE = {"train": [0, 99] * 10, "test": [99, 0]}
+FIRST = {"train": 0, "test": 20}  # so that no test image is a training image
 COARSE = {0: 4, 99: 13}
 
 
@@ -24,7 +25,7 @@ def binary_form(folder):
     for split, labels in FINE.items():
         put(
             folder / f"{split}.bin",
-            b"".join(bytes([COARSE[f], f]) + planes(at) for at, f in enumerate(labels)),
+            b"".join(bytes([COARSE[f], f]) + planes(at) for at, f in enumerate(labels, FIRST[split])),
         )
     return folder
 
@@ -44,7 +45,7 @@ def test_the_binary_form(tmp_path):
 @pytest.mark.parametrize(("folder", "key", "protocol"), [("cifar-100-python", str.encode, 2), ("", str, 5)])
 def test_the_python_form_equals_the_binary_form(tmp_path, folder, key, protocol):
     for split, labels in FINE.items():
-        data = np.array([list(planes(at)) for at in range(len(labels))], np.uint8)
+        data = np.array([list(planes(FIRST[split] + at)) for at in range(len(labels))], np.uint8)
         batch = {"data": data, "fine_labels": labels, "coarse_labels": [COARSE[f] for f in labels]}
         put(tmp_path / "p" / folder / split, pickle.dumps({key(k): v for k, v in batch.items()}, protocol))
     put(tmp_path / "p" / folder / "meta", pickle.dumps({key("fine_label_names"): list(map(key, CLASSES))}))

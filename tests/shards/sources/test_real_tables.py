@@ -15,6 +15,7 @@ from shards.sources.relabel import read_relabelled
 from shards.sources.summary import summarise
 from shards.sources.table import read_own_features, read_own_images, read_wbcatt
 from shards.tables import table as tables
+from shards.tables.concepts import ConceptOptions
 from tests.shards.data import write
 from tests.shards.sources.trees import picture, put
 from tests.shards.tables.saving import save_csv
@@ -161,6 +162,15 @@ def test_a_list_gives_a_concept_for_each_item(root, cell, names):
         ({"label": lambda n: np.eye(3, dtype=int)[n % 3]}, "is a list"),
         ({"label": lambda n: n % 4 - 1}, "row 2: the label is -1.*--label-minus-one"),
         ({"label": lambda n: "Aab"[n % 3]}, "'A' and 'a'.*--letter-case"),
+        ({"label": lambda n: ["AaBb", "aabb", "AABB"][n % 3]}, "'AABB' and 'AaBb'.*--letter-case"),
+        ({"label": lambda n: ["Polish", "polish", "dog"][n % 3]}, "'Polish' and 'polish'.*--letter-case"),
+        ({"gene": lambda n: ["AaBb", "aabb", "AABB", "aaBB", "ccdd"][n % 5]}, "AABB and AaBb"),
+        ({"label": lambda n: ["Mg", "Na", "Ca"][n % 3]}, "--not-missing Na or --missing Na"),
+        ({"label": lambda n: ["EU", "NA", "AS"][n % 3]}, "--not-missing NA"),
+        ({"label": lambda n: ["cat", "None", "dog"][n % 3]}, "--missing None"),
+        ({"group": lambda n: ["Li", "Na", "Bo", "Ed"][n % 4]}, "'group' has 'Na'"),
+        ({"ion": lambda n: ["Mg", "Na", "Ca"][n % 3]}, "'ion' has 'Na'"),
+        ({"tooth": lambda n: ["present", "missing"][n % 2]}, "--not-missing missing"),
         ({"lesion_id": lambda n: f"HAM_{n // 2}"}, "--rename lesion_id=group"),
         ({"lesion_id": lambda n: n // 2}, "--rename lesion_id=group"),
     ],
@@ -178,14 +188,19 @@ def test_a_doubt_stops_it_with_the_remedy(root, columns, message):
         (["0", "1", "2", "-1"], {"label_minus_one": "class"}, ["0", "1", "2", "-1"], 0),
         (["a", "b", "", "NA"], {}, ["a", "b"], 10),
         (["A", "a"], {"letter_case": "keep"}, ["A", "a"], 0),
-        (["Cat", "cat", "dog"], {}, ["cat", "dog"], 0),
+        (["Cat", "cat", "dog"], {"letter_case": "ignore"}, ["cat", "dog"], 0),
+        (["AaBb", "aabb", "AABB"], {"letter_case": "keep"}, ["AABB", "AaBb", "aabb"], 0),
+        (["Mg", "Na", "Ca", "NA"], {"not_missing": ["Na"]}, ["ca", "mg", "na"], 5),
+        (["Mg", "Na", "Ca", "Ca"], {"missing": ["Na"]}, ["ca", "mg"], 5),
+        (["cat", "dog", "None", "null"], {"missing": ["None"]}, ["cat", "dog"], 10),
+        (["None", "Mild", "Severe", "nan"], {}, ["mild", "none", "severe"], 5),
+        (["yes", "no", "no", "NA"], {}, ["0", "1"], 5),
     ],
 )
-def test_classes_and_unlabelled_samples(root, labels, answers, classes, unlabelled, caplog):
+def test_classes_and_unlabelled_samples(root, labels, answers, classes, unlabelled):
     source = read(root, TableOptions(**answers), label=lambda n: labels[n % len(labels)])
     assert source.classes == classes
     assert [s.split for s in source.samples if s.label is None] == ["train"] * unlabelled
-    assert ("differ only in letter case" in caplog.text) == ("Cat" in labels)
 
 
 def test_kept_columns_and_folds_are_stored_and_are_no_concepts(root):
@@ -231,7 +246,8 @@ def test_relabelling_changes_what_the_table_gives_and_decodes_nothing(root, monk
     changes = [["image", "label", "split", "shape", "new"]]
     changes += [[f"{n:02}.JPG", ["Bird", ""][n % 2], "val", ["round", "oval"][n % 2], "1"] for n in range(4)]
     monkeypatch.setattr("shards.pixels.upright", None)
-    source = read_relabelled(before, [save_csv(root / "b.csv", changes)], TableOptions(drop=["old"]))
+    options = TableOptions(drop=["old"], concept_options=ConceptOptions(blank="unknown"))
+    source = read_relabelled(before, [save_csv(root / "b.csv", changes)], options)
     expected = {n: (split, label, own + ["wet"] * (n % 2)) for n, (split, label, own) in EXPECTED.items()}
     expected |= dict.fromkeys((0, 2), ("val", "bird", ["shape::round", "new"]))
     expected |= dict.fromkeys((1, 3), ("val", None, ["wet", "shape::oval", "new"]))
@@ -294,3 +310,19 @@ def test_correcting_one_row_changes_nothing_else(root, change):
     expected = {one.name[-6:]: (one.split, one.concepts.tolist()) for one in source.samples}
     expected["03.jpg"] = (expected["03.jpg"][0], [1, 0, 0, 0, 3])
     assert {one.name[-6:]: (one.split, one.concepts.tolist()) for one in after.samples} == expected
+
+
+@pytest.mark.parametrize("words", [["Ca", "Mg", "Na"], ["K", "Na"], ["missing", "present"]])
+def test_a_value_that_looks_like_a_gap_is_kept_on_request(root, words):
+    cells = [*words, "N/A"]
+    options = TableOptions(not_missing=["Na", "missing"])
+    found = said(read(root, options, shape=lambda n: cells[n % len(cells)]))
+    assert [found[n][2] for n in range(len(cells))] == [*([f"shape::{word.lower()}"] for word in words), []]
+
+
+def test_a_kept_column_of_genotypes_keeps_its_case_on_request(root):
+    genes = ["AA", "Aa", "aa"]
+    with pytest.raises(UserError, match="'gene' has 'AA' and 'Aa'"):
+        read(root, TableOptions(keep=["gene"]), gene=lambda n: genes[n % 3])
+    source = read(root, TableOptions(keep=["gene"], letter_case="keep"), gene=lambda n: genes[n % 3])
+    assert [sample.columns["gene"] for sample in source.samples[:3]] == genes

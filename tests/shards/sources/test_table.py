@@ -102,7 +102,8 @@ def test_parquet_windows_1252_and_absolute_paths(photos, tmp_path):
         save_csv(tmp_path / "a.csv", own_rows(), encoding="cp1252"),
         save_csv(tmp_path / "b.csv", absolute),
     ):
-        assert content(read_own_images(path, DEFAULT, photos)) == content(read_own_images(photos, DEFAULT))
+        options = TableOptions(encoding="cp1252" if path.name == "a.csv" else None)
+        assert content(read_own_images(path, options, photos)) == content(read_own_images(photos, DEFAULT))
 
 
 def test_columns_can_be_renamed_and_dropped(photos, tmp_path):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import sys
@@ -169,3 +170,15 @@ def test_a_wrong_path_gives_one_message(conceptry, tmp_path, source):
     for path in "empty", "nowhere", "page.zip":
         message = conceptry(f"shard {source} {path} --out out", status=2).err
         assert (path in message, message.count("\n")) == (True, 1)
+
+
+def test_a_compressed_table_is_no_archive(shard, tmp_path):
+    (tmp_path / "labels.csv.gz").write_bytes(gzip.compress(own_tree(tmp_path).read_bytes()))
+    assert shard("table labels.csv.gz") == shard("table labels.csv")
+
+
+def test_a_tables_encoding_can_be_named(shard, tmp_path):
+    header, *rows = own_rows()
+    rows = [[row[0], ["良性", "恶性"][at % 2], *row[2:]] for at, row in enumerate(rows)]
+    save_csv(own_tree(tmp_path), [header, *rows], encoding="gbk")
+    assert set(shard("table labels.csv --encoding gbk")["classes"]) == {"良性", "恶性"}
