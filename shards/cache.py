@@ -86,7 +86,7 @@ class ShardCache:
             return
         self._unchecked = 0
         files = []
-        for path in self._folder.glob("*" + _SUFFIX):
+        for path in self._folder.glob("[0-9a-f]" * 64 + _SUFFIX):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 files.append((status.st_mtime_ns, status.st_blocks * 512, path))

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,27 @@ def encode_image(
             return given, _digest(given.data)
         data = array_bytes(given) if isinstance(given, np.ndarray) else pixels.read_image(given)
         if data and not pixels.is_array(data):
-            return _from_encoded(data, max_side, pixel_range), _digest(data)
+            encode = partial(_from_encoded, max_side=max_side, pixel_range=pixel_range)
+            return pixels.despite_metadata(encode, data), _digest(data)
         deep = pixels.deep_values(data) if pixel_range and data else None
         decoded = (
             pixels.decode(data) if deep is None or not pixel_range else pixels.windowed(deep, pixel_range)
         )
         return _from_pixels(decoded, max_side), _digest(_content(decoded))
+
+
+def stored_digest(data: bytes) -> int:
+    """`Payload.digest` of an image that shards hold already, which may be one that is now refused."""
+    with pixels.quietly(), pixels.decoding():
+        if not pixels.is_array(data) and pixels.is_plain_jpeg(pixels.open_header(io.BytesIO(data))):
+            return _jpeg_digest(data)
+        return _pixel_digest(pixels.decode(data))
+
+
+def _jpeg_digest(data: bytes) -> int:
+    small = pixels.open_header(io.BytesIO(data))
+    small.draft(None, (16, 16))  # an eighth of the size still reads every byte
+    return _pixel_digest(small)
 
 
 def vector_payload(vector: NDArray[Any]) -> Payload:
@@ -49,11 +65,11 @@ def _from_encoded(data: bytes, max_side: int | None, pixel_range: pixels.Range |
     extension = pixels.extension_of(data)
     fits = max_side is None or max(header.size) <= max_side
     if pixels.is_plain_jpeg(header):
-        small = pixels.open_header(io.BytesIO(data))
-        small.draft(None, (16, 16))  # an eighth of the size still reads every byte
-        digest = _pixel_digest(small)
+        digest = _jpeg_digest(data)
         if fits:
             return Payload(extension, data, header.height, header.width, plain_jpeg=True, digest=digest)
+    if extension != "jpg":
+        pixels.check_one_frame(data)
     deep = None if extension == "jpg" else pixels.deep_values(data)
     if deep is not None and pixel_range:
         return _from_pixels(pixels.windowed(deep, pixel_range, inverted=pixels.is_inverted(header)), max_side)
@@ -62,7 +78,7 @@ def _from_encoded(data: bytes, max_side: int | None, pixel_range: pixels.Range |
     plain, decoded = pixels.is_plain_jpeg(header), pixels.upright(header)
     if isinstance(decoded, np.ndarray):
         return _from_pixels(decoded, max_side)
-    if fits:
+    if fits and header.format in pixels.STORED_FORMATS:
         payload = Payload(extension, data, decoded.height, decoded.width)
     elif extension == "jpg" and isinstance(shrunk := _shrunk(decoded, max_side), Image.Image):
         payload = Payload("jpg", _saved(shrunk, "JPEG", quality=95), *pixels.size_of(shrunk), plain_jpeg=True)
@@ -73,7 +89,8 @@ def _from_encoded(data: bytes, max_side: int | None, pixel_range: pixels.Range |
 
 
 def _from_pixels(image: Pixels, max_side: int | None) -> Payload:
-    return _lossless(_shrunk(image, max_side))._replace(digest=_pixel_digest(image))
+    extremes = (float(image.min()), float(image.max())) if isinstance(image, np.ndarray) else None
+    return _lossless(_shrunk(image, max_side))._replace(digest=_pixel_digest(image), extremes=extremes)
 
 
 def _content(image: Pixels) -> bytes:

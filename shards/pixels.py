@@ -6,20 +6,25 @@ import os
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from conceptry_utils.errors import UserError
+from shards.metadata import JPEG, PNG, without_metadata
 
+Result = TypeVar("Result")
 MAX_PIXELS = 80_000_000
-# Listed, because Pillow would hand some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+# Shards hold these as they came. Any other format becomes a PNG, which every reader of shards knows.
+STORED_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+# Pillow hands these to outside programs, or knows only their headers.
+_UNREAD_FORMATS = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _LARGE_FILE = 4 << 20
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
 _TURNS = {  # by EXIF orientation
@@ -74,7 +79,7 @@ def decoding() -> Iterator[None]:
     except FileNotFoundError:
         raise BadImage("is missing") from None
     except UnidentifiedImageError:
-        raise BadImage(f"is not an image in a known format ({', '.join(FORMATS)}, NPY)") from None
+        raise BadImage("is not an image in a known format, such as JPEG, PNG, TIFF or NPY") from None
     except Image.DecompressionBombError:
         raise BadImage(f"is past the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise nearly every type on damaged input
@@ -87,9 +92,9 @@ def read_image(image: str | Path | bytes) -> bytes:
         return image
     with Path(image).open("rb") as file:
         if os.fstat(file.fileno()).st_size > _LARGE_FILE:
-            head = file.read(len(_NPY))
+            head = file.read(len(PNG))
             file.seek(0)
-            if head == _NPY:
+            if head.startswith(_NPY):
                 _check_array_header(file)
             elif not is_array(head):
                 open_header(file)
@@ -107,10 +112,48 @@ def extension_of(data: bytes) -> str:
     return "jpg" if form in ("jpeg", "mpo") else form
 
 
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    # The usual ones first: some of the others have no signature, and would claim any file.
+    return sorted(set(Image.ID) - set(_UNREAD_FORMATS), key=lambda form: (form not in STORED_FORMATS, form))
+
+
 def open_header(file: IO[bytes]) -> Image.Image:
-    image = Image.open(file, formats=FORMATS)
+    try:
+        image = Image.open(file, formats=_formats())
+    except (OSError, ValueError):
+        file.seek(0)
+        if not (head := file.read(len(PNG))).startswith((PNG, JPEG)):
+            raise
+        image = Image.open(io.BytesIO(without_metadata(head + file.read())), formats=_formats())
     _check_size(*image.size)
     return image
+
+
+def despite_metadata(read: Callable[[bytes], Result], data: bytes) -> Result:
+    """Reads the image without its metadata if Pillow fails on that."""
+    if data.startswith((PNG, JPEG)):
+        try:
+            Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
+            return read(data)
+        except (OSError, ValueError, SyntaxError):
+            data = without_metadata(data)
+    return read(data)
+
+
+def check_one_frame(data: bytes) -> None:
+    """Refuses a stack or an animation. Thumbnails, and further views in a camera's JPEG, are no frames."""
+    image = open_header(io.BytesIO(data))
+    if image.format in ("MPO", "PSD") or not getattr(image, "is_animated", False):
+        return
+    first = image.convert("RGBA") if image.mode in ("P", "RGB") else image.copy()
+    for frame in ImageSequence.Iterator(image):
+        if frame.width * frame.height < first.width * first.height:
+            continue
+        _check_size(*frame.size)
+        if frame.size != first.size or frame.convert(first.mode).tobytes() != first.tobytes():
+            raise BadImage("has several frames, and a sample is one image. Save the frame that you mean")
 
 
 def decode(data: bytes, reduction: int = 1) -> Pixels:
@@ -168,15 +211,17 @@ def deep_values(data: bytes) -> NDArray[Any] | None:
     image: Any = open_header(io.BytesIO(data))
     if image.mode.startswith(("I", "F")):
         return np.asarray(turned(image))
+    if image.format not in ("PNG", "TIFF"):
+        return None
     layouts = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
     if not layouts or not re.fullmatch(r"RGBA?;16[BLN]", raw_mode := str(layouts[0][0])):
         return None
     # Pillow keeps a colour's high byte alone. Told the other byte order, it keeps the low one.
     swapped = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
     image.tile = [
-        tile._replace(args=(swapped, *own[1:])) for tile, own in zip(image.tile, layouts, strict=True)
+        tile._replace(args=(swapped, *layout[1:])) for tile, layout in zip(image.tile, layouts, strict=True)
     ]
-    low, high = (np.asarray(turned(one))[:, :, :3] for one in (image, open_header(io.BytesIO(data))))
+    low, high = (np.asarray(turned(half))[:, :, :3] for half in (image, open_header(io.BytesIO(data))))
     return high.astype(np.int32) << 8 | low
 
 

@@ -26,7 +26,7 @@ class Payload(NamedTuple):
     width: int = 0
     plain_jpeg: bool = False
     digest: int = 0  # of its pixels
-    extremes: tuple[int, int] | None = None  # the values of a 16-bit image that is stored as it came
+    extremes: tuple[float, float] | None = None  # of a 16-bit or float image that had no pixel range
 
 
 def shard_name(split: str, number: int) -> str:

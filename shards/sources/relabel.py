@@ -16,6 +16,7 @@ from shards.attributes import attributes, exclusive_groups, value_groups
 from shards.manifest import Manifest
 from shards.reader import ShardSet, Split
 from shards.source import UNLABELLED, Source
+from shards.sources.changes import Changes
 from shards.sources.columns import (
     TableOptions,
     as_one,
@@ -46,19 +47,23 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
     table, problems = as_one(tables, replace(options, drop=in_table)), list[str]()
     options = _as_stored(options, table, stored)
     row_of = _match(table, stored, problems)
+    given = concept_columns(table, options) if concept_positions(table, options) else None
+    if given:  # a bad row must not take its sample with it
+        problems += [given.faults[row] for row in row_of.values() if row in given.faults]
+        row_of = {sample: row for sample, row in row_of.items() if row not in given.faults}
     if unlisted := len(stored) - len(row_of):
         log.info("%d sample(s) have no row in the table, and stay as they are.", unlisted)
     label, split, kept = table.find("label"), table.find("split"), kept_columns(table, options)
     splits = [name for name in shards.splits for _ in range(len(shards.split(name)))]
     entries = []
-    for at, (name, own) in enumerate(zip(stored.names, stored.labels.tolist(), strict=True)):
+    for at, (name, stored_label) in enumerate(zip(stored.names, stored.labels.tolist(), strict=True)):
         image: Any = partial(stored_payload, stored, at)
         texts = dict.fromkeys(kept, "") | {key: column[at] for key, column in stored.columns.items()}
         entry = Entry(
             name,
             image,
             "stored sample",
-            "" if own == UNLABELLED else manifest.classes[own],
+            "" if stored_label == UNLABELLED else manifest.classes[stored_label],
             at,
             splits[at],
             texts,
@@ -72,8 +77,19 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
                 columns=texts | {key: cells[column] for key, column in kept.items()},
             )
         entries.append(entry)
-    columns = _merged_concepts(stored, table, row_of, options)
+    columns = _merged_concepts(stored, table, given, row_of, options)
     source = assemble(manifest.source, entries, columns, options, problems, manifest.classes)
+    changes, answers = Changes(shards, source), options.concept_options
+    written = "split" in map(name_key, options.rename.values()) or any(
+        part.find("split") is not None for part in tables
+    )
+    if split is not None and not written and options.split_names is None:
+        changes.refuse_moves()
+    if label is not None:
+        changes.refuse_probabilities(table.path)
+    if not (answers.blank or answers.minus_one == "unknown" or options.label_minus_one == "unlabelled"):
+        changes.refuse_erasure()
+    log.info("%s", "\n".join(changes.lines()))
     return derived(manifest, source)
 
 
@@ -86,9 +102,10 @@ def derived(manifest: Manifest, source: Source, **changes: Any) -> EncodedSource
     )
 
 
-def read_concept_table(stored: Split, path: Path) -> ConceptColumns:
+def read_concept_table(stored: Split, path: Path, encoding: str | None = None) -> ConceptColumns:
     """A table's concepts, with a row for each stored sample. What it does not list is unknown."""
-    options, problems = TableOptions(concept_options=ConceptOptions(blank="unknown")), list[str]()
+    options = TableOptions(concept_options=ConceptOptions(blank="unknown"), encoding=encoding)
+    problems: list[str] = []
     table = as_one(read_tables(tables_at(path), options), options)
     row_of, listed = _match(table, stored, problems), concept_columns(table, options)
     if problems := [*problems, *listed.faults.values()]:
@@ -100,18 +117,19 @@ def read_concept_table(stored: Split, path: Path) -> ConceptColumns:
 
 def _as_stored(options: TableOptions, table: Table, stored: Split) -> TableOptions:
     """A few corrected rows cannot tell a concept's kind again, and are no reason to draw splits."""
-    own, concepts = options.concept_options, stored.manifest.concepts
+    answers, concepts = options.concept_options, stored.manifest.concepts
     kinds = {
-        "graded": list(own.graded),
-        "continuous": list(own.continuous),
-        "categorical": list(own.categorical),
+        "graded": list(answers.graded),
+        "continuous": list(answers.continuous),
+        "categorical": list(answers.categorical),
     }
     given = {name_key(name) for names in kinds.values() for name in names}
-    for one in attributes(concepts, list(value_groups(concepts))):
-        if one.kind in kinds and table.find(one.name) is not None and name_key(one.name) not in given:
-            kinds[one.kind].append(one.name)
+    for concept in attributes(concepts, list(value_groups(concepts))):
+        listed = table.find(concept.name) is not None
+        if concept.kind in kinds and listed and name_key(concept.name) not in given:
+            kinds[concept.kind].append(concept.name)
     declared = replace(
-        own, graded=kinds["graded"], continuous=kinds["continuous"], categorical=kinds["categorical"]
+        answers, graded=kinds["graded"], continuous=kinds["continuous"], categorical=kinds["categorical"]
     )
     drawn = options.val_fraction if table.find("split") is not None else options.val_fraction or 0.0
     return replace(options, concept_options=declared, val_fraction=drawn)
@@ -154,7 +172,7 @@ def _endings(name: str) -> list[str]:
 
 
 def _merged_concepts(
-    stored: Split, table: Table, row_of: dict[int, int], options: TableOptions
+    stored: Split, table: Table, new: ConceptColumns | None, row_of: dict[int, int], options: TableOptions
 ) -> ConceptColumns:
     old = np.where(stored.known, stored.concepts, np.float32("nan"))
     values = {concept: old[:, at] for at, concept in enumerate(stored.manifest.concepts)}
@@ -162,10 +180,8 @@ def _merged_concepts(
     values = {
         c: column for c, column in values.items() if dropped.isdisjoint(map(name_key, (c.name, c.group)))
     }
-    faults = {}
-    if concept_positions(table, options):
-        new, samples, rows = concept_columns(table, options), list(row_of), list(row_of.values())
-        faults = {sample: new.faults[row] for sample, row in row_of.items() if row in new.faults}
+    if new and row_of:
+        samples, rows = list(row_of), list(row_of.values())
         words = {
             name_key(c.group) for c in new.concepts if c.name != c.group and table.find(c.group) is not None
         }
@@ -183,7 +199,7 @@ def _merged_concepts(
             column = values.setdefault(concept, np.where(known[name_key(concept.group)], 0, np.nan))
             column[samples] = new.values[rows, at]
         answered = {name_key(c.group): ~np.isnan(new.values[rows, at]) for at, c in enumerate(new.concepts)}
-        for concept in (one for one in by_key.values() if name_key(one.group) in words):
+        for concept in (other for other in by_key.values() if name_key(other.group) in words):
             values[concept][samples] = np.where(answered[name_key(concept.group)], 0, np.nan)
             if not np.nansum(values[concept]):
                 del values[concept]
@@ -192,11 +208,11 @@ def _merged_concepts(
         }:
             members = [at for at, c in enumerate(new.concepts) if name_key(c.group) == name_key(group)]
             switched = np.array(samples)[(new.values[rows][:, members] == 1).any(1)]
-            for concept in (one for one in by_key.values() if one.group == group):
+            for concept in (other for other in by_key.values() if other.group == group):
                 values[concept][switched] = 0  # another of its values was switched on
     if not values:
         raise UserError("No concept would be left. Drop fewer.")
-    return ConceptColumns(list(values), np.stack(list(values.values()), 1).astype(np.float32), faults)
+    return ConceptColumns(list(values), np.stack(list(values.values()), 1).astype(np.float32), {})
 
 
 def stored_payload(split: Split, at: int) -> Payload:

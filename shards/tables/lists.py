@@ -1,6 +1,5 @@
 """Cells that hold a list or an object, as JSON, Python or NumPy print them. Each item becomes a column."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from shards.source import MOST_CONCEPTS
 from shards.tables.numbers import MISSING, readings
 from shards.tables.table import Table, plain_word
 from shards.tables.text import tidy
-from shards.tables.typed import cell_text
+from shards.tables.typed import cell_text, parse_json
 
 _QUOTED = r""""([^"]*)"|'([^']*)'"""
 
@@ -97,7 +96,7 @@ def _parse(cell: str, spaced: bool) -> list[str] | dict[str, str]:
         text = re.sub(
             r"\b(True|False|None)\b(?=\s*[,}])", lambda w: w[0].lower().replace("none", "null"), text
         )
-        return {key: "?" if value is None else cell_text(value) for key, value in json.loads(text).items()}
+        return {key: "?" if value is None else cell_text(value) for key, value in parse_json(text).items()}
     bare = r"([^\s,;]+)" if spaced else r"([^\s,;][^,;]*)"
     found = list(re.finditer(f"{_QUOTED}|{bare}", cell[1:-1]))
     if any(

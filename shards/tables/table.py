@@ -1,6 +1,7 @@
 """A table of text cells under a header, whatever format and dialect it was saved in."""
 
 import csv
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,12 +12,15 @@ from sys import intern
 from typing import NamedTuple
 
 from conceptry_utils.errors import UserError, suggestion
-from shards.tables.text import first_bytes, read_text, text_lines, tidy
+from shards.tables.compressed import table_bytes, uncompressed
+from shards.tables.text import decode_text, first_bytes, text_lines, tidy
 from shards.tables.typed import Rows, check_width, json_rows, parquet_rows, workbook_sheets
 
+log = logging.getLogger(__name__)
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".parquet", ".pq", ".jsonl")
 _HEADER_WITHIN = 100  # lines
 _NO_NAME = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__|\.\.\.\d+", re.IGNORECASE)
+_IMAGE_NAME = re.compile(r".\.(jpe?g|png|tiff?|bmp|gif|webp|avif|jp2|npy|dcm)$", re.IGNORECASE)
 
 DELIMITERS = ",;\t|"
 
@@ -85,8 +89,18 @@ class Table:
         return replace(self, columns=[*self.columns[:at], name, *self.columns[at + 1 :]], rows=rows)
 
 
+def is_table(path: Path) -> bool:
+    """By its name, or by that of the file that is compressed in it."""
+    return uncompressed(path).suffix.lower() in TABLE_SUFFIXES
+
+
 def read_table(
-    path: Path, expected: Collection[str], sheet: str | None = None, images: Path | None = None
+    path: Path,
+    expected: Collection[str],
+    sheet: str | None = None,
+    images: Path | None = None,
+    *,
+    encoding: str | None = None,
 ) -> Table:
     """The header is the row with most of the `expected` names; failing that, the first wide row.
 
@@ -98,13 +112,14 @@ def read_table(
     if suffix in (".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is in a format that is not read. Save it as xlsx or CSV.")
     if suffix in (".parquet", ".pq"):
-        return build_table(path, parquet_rows(path, images))
-    if suffix == ".jsonl":
-        return build_table(path, json_rows(path))
+        return build_table(path, parquet_rows(path, images, encoding))
     if suffix in (".xlsx", ".xlsm"):
         rows = _choose_sheet(path, workbook_sheets(path), keys, sheet)
         return build_table(path, rows[_locate_header(rows[:_HEADER_WITHIN], keys).line - 1 :])
-    lines = list(text_lines(read_text(path)))
+    text = decode_text(table_bytes(path), path, encoding)
+    if uncompressed(path).suffix.lower() == ".jsonl":
+        return build_table(path, json_rows(path, text))
+    lines = list(text_lines(text))
     check_width(
         path, max((line.count(m) + 1 for line in lines[:_HEADER_WITHIN] for m in DELIMITERS), default=0)
     )
@@ -142,11 +157,34 @@ def _choose_sheet(path: Path, sheets: dict[str, Rows], keys: set[str], wanted: s
     fits = {title: _locate_header(rows[:_HEADER_WITHIN], keys).fit for title, rows in sheets.items()}
     merits = {title: (min(names, 2), width > 0) for title, (names, _, width) in fits.items()}
     best = [title for title, merit in merits.items() if merit == max(merits.values())]
-    if len(best) > 1 and merits[best[0]][1]:
+    if not best:
+        return []
+    chosen = sheets[best[0]]
+    tied = best if merits[best[0]][1] else best[:1]
+    rivals = [title for title, rows in sheets.items() if title in tied or _holds_samples(rows, chosen)]
+    if len(rivals) > 1:
         raise UserError(
-            f"{path} has a table on each of the sheets {', '.join(best)}. Choose one with --sheet."
+            f"{path} has a table on each of the sheets {', '.join(rivals)}. Choose one with --sheet, or "
+            "save each as a file and give them all."
         )
-    return sheets[best[0]] if best else []
+    if others := [
+        title for title in sheets if title != best[0] and any(any(row) for _, row in sheets[title])
+    ]:
+        log.info("Reading the sheet %s of %s, and not %s.", best[0], path, ", ".join(others))
+    return chosen
+
+
+def _holds_samples(sheet: Rows, table: Rows) -> bool:
+    """Whether most of its rows name an image or go on as `table` does, which notes and legends do not."""
+    rows = [cells for _, cells in sheet if any(cells)]
+    columns = [set(column) - {""} for column in zip(*(cells for _, cells in table), strict=True)]
+
+    def is_sample(cells: list[str]) -> bool:
+        if any(_IMAGE_NAME.search(cell) for cell in cells):
+            return True
+        return len(cells) == len(columns) and 2 * sum(map(set.__contains__, columns, cells)) >= len(cells)
+
+    return 2 * sum(map(is_sample, rows)) >= len(rows) > 0
 
 
 def build_table(path: Path, rows: Iterable[tuple[int, Sequence[str]]], delimiter: str = "") -> Table:

@@ -1,6 +1,6 @@
 """Reads a text file as it was saved, and names a file that is something else."""
 
-import json
+import codecs
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -49,18 +49,38 @@ def file_type(head: bytes) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with every kind of line end turned into a line feed."""
-    from bs4 import UnicodeDammit  # statistical detectors take short UTF-8 tables for other encodings
+    """For a file that must be UTF-8, since its command has no --encoding."""
+    return decode_text(first_bytes(path, -1), path, has_option=False)
 
-    data = first_bytes(path, -1)
+
+def decode_text(data: bytes, origin: object, encoding: str | None = None, *, has_option: bool = True) -> str:
+    """With every kind of line end turned into a line feed. No encoding is guessed: a wrong guess garbles
+    names without a sign."""
     if kind := file_type(data[:4096]):
-        raise UserError(f"{path} should be text, but is {kind}. Download or export it again.")
-    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"])
-    text = str(decoded.unicode_markup) if data else ""
-    if "\0" in text[:4096] or not (decoded.original_encoding or "utf").startswith(("utf", "cp1252")):
+        raise UserError(f"{origin} should be text, but is {kind}. Export it again, or correct its extension.")
+    encoding = encoding or ("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
+    option = ", or name its encoding with --encoding NAME, such as {}" * has_option
+    try:
+        text = _with_line_feeds(data.decode(encoding).removeprefix("\ufeff"))
+    except UnicodeDecodeError as error:
+        line = _with_line_feeds(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        examples = "cp1252 (Western Windows), gbk (Chinese), shift_jis (Japanese) or utf-16"
         raise UserError(
-            f"{path} holds binary data, is cut short or is in an unknown encoding. Save it as UTF-8."
+            f"{origin}, line {line}: the byte 0x{error.object[error.start]:02x} is not valid {encoding}. "
+            f"Save the file as UTF-8{option.format(examples)}."
+        ) from None
+    except (LookupError, UnicodeError):
+        raise UserError(f"--encoding {encoding} names no text encoding. Try cp1252, gbk or utf-16.") from None
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise UserError(
+            f"{origin}, line {line}: the byte 0x00 is no text, so the file is damaged or is not {encoding}. "
+            f"Save it as UTF-8{option.format('utf-16-le, utf-16-be or utf-32')}."
         )
+    return text
+
+
+def _with_line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -4,6 +4,8 @@ import json
 import re
 import warnings
 import zipfile
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 from xml.etree.ElementTree import iterparse
 
 from conceptry_utils.errors import UserError
-from shards.tables.text import read_text, text_lines, tidy
+from shards.tables.text import decode_text, text_lines, tidy
 
 Rows = list[tuple[int, list[str]]]
 MOST_COLUMNS = 50_000
@@ -20,8 +22,6 @@ MOST_COLUMNS = 50_000
 def cell_text(value: object) -> str:
     if value is None:
         return ""
-    if isinstance(value, bytes):
-        return tidy(value.decode(errors="replace"))
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, float) and value.is_integer():
@@ -47,19 +47,36 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         ) from None
 
 
-def json_rows(path: Path) -> Rows:
+def parse_json(text: str) -> Any:
+    """Raises ValueError also for a repeated key, of which `json` would keep the last value."""
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            raise ValueError(
+                f"the key '{Counter(key for key, _ in pairs).most_common(1)[0][0]}' occurs twice"
+            )
+        return found
+
+    return json.loads(text, object_pairs_hook=as_object)
+
+
+def json_rows(path: Path, text: str) -> Rows:
     """From an object on each line. The header has every key."""
     records = []
-    for number, line in enumerate(text_lines(read_text(path)), start=1):
+    for number, line in enumerate(text_lines(text), start=1):
         if tidy(line):
             try:
-                records.append((number, dict(json.loads(tidy(line)).items())))
+                records.append((number, dict(parse_json(tidy(line)).items())))
             except (ValueError, AttributeError, RecursionError) as error:
                 raise UserError(f"{path}, line {number}: expected one JSON object ({error}).") from None
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     check_width(path, len(keys))
     # JSON's null is unknown, where an empty cell could mean absent.
-    body = [(n, [cell_text("?" if one.get(key) is None else one[key]) for key in keys]) for n, one in records]
+    body = [
+        (number, [cell_text("?" if record.get(key) is None else record[key]) for key in keys])
+        for number, record in records
+    ]
     return [(0, list(map(tidy, keys))), *body]
 
 
@@ -71,7 +88,7 @@ def check_width(path: Path, columns: int) -> None:
         )
 
 
-def parquet_rows(path: Path, images: Path | None = None) -> Rows:
+def parquet_rows(path: Path, images: Path | None = None, encoding: str | None = None) -> Rows:
     """A column of image bytes is unpacked into the folder `images`, and becomes the column `image`."""
     with _reading(path, "Parquet file"):
         from pyarrow.parquet import ParquetFile
@@ -93,11 +110,18 @@ def parquet_rows(path: Path, images: Path | None = None) -> Rows:
                             value = _unpacked(data, images, f"{len(rows):07d}-{at}")
                         elif isinstance(value, dict) and value.keys() == {"bytes", "path"}:
                             value = value["path"]
+                        elif isinstance(value, bytes):
+                            value = _bytes_text(value, f"{path}, row {len(rows)}, column {at + 1}", encoding)
                         cells.append(cell_text(_named(value, classes[at]) if at in classes else value))
                     rows.append((len(rows), cells))
         if len(pictures) == 1 and "image" not in map(str.casefold, rows[0][1]):
             rows[0][1][pictures.pop()] = "image"
         return rows
+
+
+def _bytes_text(data: bytes, origin: str, encoding: str | None) -> str:
+    """Some programs store text as bytes. Other bytes, such as an image's, stand for no name."""
+    return f"binary data {zlib.crc32(data):08x}" if b"\0" in data else decode_text(data, origin, encoding)
 
 
 def _class_names(schema: Any) -> dict[int, dict[int, str]]:

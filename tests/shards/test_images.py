@@ -1,14 +1,15 @@
 import io
 import struct
 import zlib
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from conceptry_utils.errors import UserError
-from shards.encoding import array_bytes
+from shards.encoding import array_bytes, encode_image, stored_digest
 from shards.images import decode_box, prepare_image
 from shards.loader import LoaderOptions, evaluation_batches
 from shards.pixels import load_image
@@ -134,8 +135,10 @@ def test_a_jpeg_is_decoded_only_as_far_as_the_crop_needs_with_the_same_pixels(si
     assert np.array_equal(image.permute(1, 2, 0)[: 240 // factor], np.asarray(whole)[: 240 // factor])
 
 
-def test_float_pixels_are_kept_without_loss_beside_ordinary_images(tmp_path):
-    scores = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
+@pytest.mark.parametrize("standardised", [False, True])
+def test_float_pixels_are_kept_without_loss(tmp_path, standardised):
+    random = np.random.default_rng(0)
+    scores = np.float32(random.normal(size=(8, 8)) if standardised else random.random((8, 8)))
     archive = io.BytesIO()
     np.savez(archive, np.stack([scores] * 3))
     files = [
@@ -143,16 +146,18 @@ def test_float_pixels_are_kept_without_loss_beside_ordinary_images(tmp_path):
         array_bytes(scores),
         archive.getvalue(),
         encoded(Image.fromarray(scores), "TIFF"),
-        noise(0),
+        scores if standardised else noise(0),
     ]
     split = images_split(files, tmp_path)
     preprocessing = Preprocessing(image_size=8)
     inputs = joined(evaluation_batches(split, LoaderOptions(preprocessing, 1, workers=1))).inputs
     for name, image in zip(split.names, inputs, strict=True):
-        expected = noise(0) / np.float32(255) if number_of(name) == 4 else np.dstack([scores] * 3)
+        ordinary = number_of(name) == 4 and not standardised
+        expected = noise(0) / np.float32(255) if ordinary else np.dstack([scores] * 3)
         assert np.array_equal(image.permute(1, 2, 0), expected)
     assert np.array_equal(prepare_image(files[2], preprocessing)[1], scores)
-    assert split.image([number_of(name) for name in split.names].index(0)).getextrema() == ((0, 255),) * 3
+    shown = split.image([number_of(name) for name in split.names].index(0)).getextrema()[0]
+    assert shown == ((0, 255) if standardised else (round(scores.min() * 255), round(scores.max() * 255)))
 
 
 def announcing(side):
@@ -193,3 +198,71 @@ def test_unusable_files_are_named(tmp_path, data, message):
     for read in (load_image, lambda path: prepare_image(path, Preprocessing())):
         with pytest.raises(UserError, match=rf"bird.png .*{message}"):
             read(tmp_path / "bird.png")
+
+
+SMALL = smooth(0, 16, 16)
+
+
+def assert_read_as(data, expected):
+    """By the shards, which Pillow must read as it stands, and by a prediction."""
+    payload, _ = encode_image(data, None)
+    assert np.array_equal(load_image(payload.data), expected)
+    Image.open(io.BytesIO(payload.data)).load()
+    assert np.array_equal(prepare_image(data, Preprocessing(image_size=16)).permute(1, 2, 0), expected)
+    assert stored_digest(payload.data) == payload.digest
+    return payload
+
+
+@pytest.mark.parametrize("form", ["AVIF", "JPEG2000", "TGA", "PCX", "SGI", "QOI", "ICO"])
+def test_any_format_of_pillows_is_read_and_stored_as_one_that_all_readers_know(form):
+    data = encoded(SMALL, form)
+    assert assert_read_as(data, Image.open(io.BytesIO(data)).convert("RGB")).extension == "png"
+
+
+def with_chunk(png, kind, content, before=b"IDAT", checksum=None):
+    at = png.index(before) - 4
+    checksum = zlib.crc32(kind + content) if checksum is None else checksum
+    return png[:at] + len(content).to_bytes(4) + kind + content + checksum.to_bytes(4) + png[at:]
+
+
+def with_segment(jpeg, marker, content):
+    return jpeg[:2] + bytes([0xFF, marker]) + (len(content) + 2).to_bytes(2) + content + jpeg[2:]
+
+
+def test_no_metadata_hides_an_image_or_its_orientation():
+    exif, notes = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x0112] = 3
+    notes.add_itxt("XML:com.adobe.xmp", " " * 2_000_000, zip=True)
+    png, jpeg = (encoded(SMALL, form, exif=exif) for form in ("PNG", "JPEG"))
+    huge = b"name\0\0" + zlib.compress(bytes(2_000_000))
+    for data in (
+        encoded(SMALL, "PNG", exif=exif, pnginfo=notes),
+        with_chunk(png, b"iCCP", huge),
+        with_chunk(png, b"zTXt", huge, before=b"IEND"),
+        with_chunk(png, b"tEXt", b"a\0b", checksum=0),
+        with_chunk(png, b"pHYs", b"?"),
+    ):
+        assert_read_as(data, np.asarray(SMALL)[::-1, ::-1])
+    for marker, content in [(0xE2, b"ICC_PROFILE\0"), (0xE0, b"JFIF"), (0xED, b"Photoshop 3.0\x008BIM\4\4")]:
+        assert_read_as(with_segment(jpeg, marker, content), load_image(jpeg))
+    for form, broken in product(["PNG", "WEBP", "AVIF", "TIFF"], ["exif", "xmp", "icc_profile"]):
+        if (form, broken) not in (("AVIF", "exif"), ("TIFF", "exif")):  # Pillow will not write those
+            data = encoded(SMALL, form, **{broken: b"\xff nonsense"})
+            assert_read_as(data, load_image(encoded(SMALL, form)))
+
+
+@pytest.mark.parametrize("form", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_a_stack_or_an_animation_is_not_taken_for_its_first_frame(form):
+    data = encoded(SMALL, form, save_all=True, append_images=[smooth(1, 16, 16)])
+    for read in (lambda: encode_image(data, None), lambda: prepare_image(data, Preprocessing())):
+        with pytest.raises(UserError, match="several frames"):
+            read()
+    assert load_image(data).size == (16, 16)  # shards that hold one already stay readable
+
+
+@pytest.mark.parametrize(
+    ("form", "second"), [("TIFF", SMALL.resize((4, 4))), ("TIFF", SMALL), ("MPO", smooth(1, 16, 16))]
+)
+def test_a_thumbnail_a_repeat_or_a_cameras_second_view_is_no_frame(form, second):
+    data = encoded(SMALL, form, save_all=True, append_images=[second])
+    assert_read_as(data, Image.open(io.BytesIO(data)))

@@ -2,9 +2,8 @@
 
 import hashlib
 import logging
-import shutil
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from conceptry_utils.console import progress_bar
 from conceptry_utils.errors import UserError
 from shards.folder import EMBEDDINGS, output_folder
 from shards.loader import LoaderOptions, evaluation_batches
-from shards.manifest import Agreement, Annotator, Manifest, fingerprint_of
+from shards.manifest import MANIFEST_NAME, Agreement, Annotator, Manifest, fingerprint_of
 from shards.reader import ShardSet, Split
 from shards.source import UNLABELLED, Concept, Sample, Source
 from shards.sources.relabel import derived, stored_payload
@@ -58,13 +57,17 @@ class Options:
     batch_size: int = 64
     precision: Precision = "auto"
     progress: bool = True
+    encoding: str | None = None  # of the phrases and the labels
 
 
 def annotate(data: str, phrase_file: Path, out: Path, options: Options) -> Manifest | None:
     """Under a launcher the ranks share the images, and all but rank 0 get None."""
-    phrases, shards, name = read_phrases(phrase_file), open_shards(data), clip_name(options.model)
+    phrases, shards = read_phrases(phrase_file, options.encoding), open_shards(data)
+    name = clip_name(options.model)
+    if Path(shards.location) == (out / EMBEDDINGS).resolve():
+        raise UserError(f"{data} is removed once {out} is finished. Give --out another folder.")
     shards.check()
-    labels = own_labels(shards, phrases, options.labels)
+    labels = own_labels(shards, phrases, options.labels, options.encoding)
     recipe = _recipe(shards, phrases, labels, name, options)
     with join_ranks() as ranks:
         if finished := ranks.broadcast(_finished(out, recipe) if ranks.is_main else None):
@@ -87,7 +90,9 @@ def annotate(data: str, phrase_file: Path, out: Path, options: Options) -> Manif
     images, splits = _read_vectors(vectors), [n for n in shards.splits for _ in range(len(shards.split(n)))]
     fitted = torch.tensor([split == "train" or "train" not in shards.splits for split in splits])
     parts = texts.split([len(phrases), len(classes), len(UNRELATED)])
-    embedded = Embedded(images[fitted], torch.from_numpy(stored.labels)[fitted], *parts)
+    tested = torch.tensor([split == "test" for split in splits])  # their labels must not choose the phrases
+    seen_labels = torch.from_numpy(stored.labels).masked_fill(tested, UNLABELLED)
+    embedded = Embedded(images[fitted], seen_labels[fitted], *parts)
     trusted, cutoffs = {at for at, own in labels.items() if (own >= 0.5).any()}, options.cutoffs
     if cutoffs.least_score is None and name.endswith(".openai"):
         cutoffs = replace(cutoffs, least_score=OPENAI_LEAST_SCORE)
@@ -112,7 +117,7 @@ def annotate(data: str, phrase_file: Path, out: Path, options: Options) -> Manif
     base = base.model_copy(update={"features": embeddings.manifest.features}) if options.features else base
     source = derived(base, Source(base.source, concepts, classes, samples), annotator=annotator)
     manifest = write_shards(source, out, seed=base.seed, progress=options.progress)
-    shutil.rmtree(out / EMBEDDINGS, ignore_errors=True)
+    _remove_embeddings(out / EMBEDDINGS)
     return manifest
 
 
@@ -138,8 +143,20 @@ def _finished(out: Path, recipe: str) -> Manifest | None:
             "delete that one."
         )
     ShardSet(out).check()
-    shutil.rmtree(out / EMBEDDINGS, ignore_errors=True)
+    _remove_embeddings(out / EMBEDDINGS)
     return manifest
+
+
+def _remove_embeddings(folder: Path) -> None:
+    """Only the files that were written there. A link to the user's own features is left alone."""
+    if folder.is_symlink():
+        return
+    with suppress(UserError, OSError):
+        for file in ShardSet(folder).manifest.files():
+            (folder / file.name).unlink(missing_ok=True)
+        (folder / MANIFEST_NAME).unlink()
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _embeddings(clip: Clip, shards: ShardSet, scratch: Path, options: Options, ranks: Ranks) -> ShardSet:

@@ -21,7 +21,9 @@ from trainer.models.annotations import minimise
 LEAST_OF_EACH = 3  # present and absent labels, to calibrate
 
 
-def own_labels(shards: ShardSet, phrases: Sequence[Phrase], table: Path | None) -> dict[int, Tensor]:
+def own_labels(
+    shards: ShardSet, phrases: Sequence[Phrase], table: Path | None, encoding: str | None = None
+) -> dict[int, Tensor]:
     """By a phrase's place: (N,) for all splits, NaN where unknown, as the whole test split is taken to be.
 
     They are the stored binary concepts of that name, under what `table` gives.
@@ -35,7 +37,7 @@ def own_labels(shards: ShardSet, phrases: Sequence[Phrase], table: Path | None) 
         if name_key(concept.name) in place_of and concept.kind == "binary" and concept.name not in scored
     }
     if table is not None:
-        listed = read_concept_table(stored, table)
+        listed = read_concept_table(stored, table, encoding)
         for concept, column in zip(listed.concepts, listed.values.T, strict=True):
             if (at := place_of.get(name_key(concept.name))) is None:
                 hint = suggestion(concept.name, (one.name for one in phrases))

@@ -13,7 +13,7 @@ from torch.nn import functional
 from conceptry_utils.errors import UserError
 from shards.source import MOST_CONCEPTS
 from shards.tables.table import name_key
-from shards.tables.text import read_text, tidy
+from shards.tables.text import decode_text, first_bytes, tidy
 
 OPENAI_LEAST_SCORE = (
     0.25  # the paper's. Another model's cosines have another scale, which these texts measure:
@@ -37,10 +37,11 @@ class Cutoffs:
     least_score: float | None = None  # the mean cosine of a phrase's best images; None is `UNRELATED`'s
 
 
-def read_phrases(path: Path) -> list[Phrase]:
+def read_phrases(path: Path, encoding: str | None = None) -> list[Phrase]:
     """A line is `PHRASE` or `NAME = PHRASE`, or starts with `#`."""
     phrases, first_with = [], dict[str, tuple[int, str]]()
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    lines = decode_text(first_bytes(path, -1), path, encoding).split("\n")
+    for number, line in enumerate(lines, start=1):
         line = _LIST_MARK.sub("", " ".join(tidy(line).split()))
         if not line or line.startswith("#"):
             continue

@@ -35,6 +35,9 @@ def annotate(
         float | None,
         Option(min=-1, max=1, help="The cosine that a phrase's five best images must exceed; -1 is off."),
     ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of the phrases and labels, if not UTF-8, such as cp1252.")
+    ] = None,
     batch_size: Annotated[int, Option(min=1, help="Images in one pass of a rank.")] = 64,
     precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="As train.precision.")] = "auto",
     nproc: Annotated[int, Option(min=1, help="Start this many ranks on this machine.")] = 1,
@@ -48,7 +51,9 @@ def annotate(
 
     keep_freed_memory()
     cutoffs = Cutoffs(similarity, least_score)
-    options = annotation.Options(model, labels, binary, features, cutoffs, batch_size, precision)
+    options = annotation.Options(
+        model, labels, binary, features, cutoffs, batch_size, precision, encoding=encoding
+    )
     if (manifest := annotation.annotate(data, concepts, out, options)) and manifest.annotator:
         print_annotation(manifest.annotator, DROPPED_SHOWN)
         images = sum(split.count for split in manifest.splits.values())

@@ -1,6 +1,5 @@
 """From whatever a user holds to a network's inputs: files, folders, bytes, PIL images, arrays and tensors."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,22 +13,25 @@ from torch import Tensor
 
 from conceptry_utils.errors import UserError
 from shards.images import AnyImage, prepare_image
-from shards.sources.layout import IMAGE_SUFFIXES, files_under
+from shards.sources.layout import list_images
 from trainer.models.network import NetworkConfig
 
-log = logging.getLogger(__name__)
 BATCH_SIZE = 64
-Named = tuple[str, AnyImage]
 
 
 @dataclass(frozen=True)
 class Unreadable:
+    """An image that gets no answer, and why."""
+
     image: str
     error: str
 
 
+Named = tuple[str, AnyImage | Unreadable]
+
+
 def named(images: AnyImage | Iterable[AnyImage], config: NetworkConfig) -> Iterator[Named]:
-    """A folder gives its image files. What has no file name is named by its position."""
+    """A folder gives all but its litter and notes. What has no file name is named by its position."""
     alone = isinstance(images, str | Path | bytes | Image.Image)
     if isinstance(images, np.ndarray | Tensor):  # a batch has one more dimension than a colour image
         paths = isinstance(images, np.ndarray) and images.dtype.kind in "OU"
@@ -37,7 +39,7 @@ def named(images: AnyImage | Iterable[AnyImage], config: NetworkConfig) -> Itera
     given: Any = [images] if alone else images
     for position, image in enumerate(given):
         if isinstance(image, str | Path) and Path(image).is_dir():
-            yield from ((str(file), file) for file in _image_files(Path(image)))
+            yield from _in_folder(Path(image))
         elif isinstance(image, str | Path):
             yield str(image), image
         elif isinstance(image, bytes | Image.Image | np.ndarray | Tensor):
@@ -48,18 +50,14 @@ def named(images: AnyImage | Iterable[AnyImage], config: NetworkConfig) -> Itera
             )
 
 
-def _image_files(path: Path) -> list[Path]:
-    suffixes, files = (*IMAGE_SUFFIXES, ".npy", ".npz"), sorted(files_under(path, suffixes=("",)))
-    if not (found := [file for file in files if file.name.lower().endswith(suffixes)]):
-        raise UserError(f"The folder {path} holds no image ({' '.join(suffixes)}).")
-    if others := sorted({file.suffix or file.name for file in {*files} - {*found}}):
-        log.warning(
-            "Skipping %d file(s) in %s that are not images: %s",
-            len(files) - len(found),
-            path,
-            " ".join(others),
-        )
-    return found
+def _in_folder(folder: Path) -> list[Named]:
+    images, refused = listing = list_images(folder)
+    if not images:
+        raise UserError("\n  ".join([f"The folder {folder} holds no image.", *listing.problems[:5]]))
+    return [
+        (str(file), Unreadable(str(file), f"{file} {refused[file]}.") if file in refused else file)
+        for file in sorted([*images, *refused])
+    ]
 
 
 def batches(images: Iterable[Named], size: int = BATCH_SIZE) -> Iterator[list[Named]]:
@@ -72,19 +70,20 @@ def read(batch: Sequence[Named], config: NetworkConfig) -> tuple[list[str | Unre
     results: list[str | Unreadable] = []
     inputs = []
     for name, image in batch:
+        if isinstance(image, Unreadable):
+            results.append(image)
+            continue
         try:
             if config.features is not None:
                 inputs.append(_vector(name, image, config.features.width))
             else:
-                inputs.append(
-                    prepare_image(image, config.preprocessing, config.pixel_range, config.float_pixels)
-                )
+                inputs.append(prepare_image(image, config.preprocessing, *config.pixel_scale))
             results.append(name)
         except UserError as error:
             results.append(Unreadable(name, str(error)))
-    if len({one.dtype for one in inputs}) > 1:
-        inputs = [one if one.is_floating_point() else one / 255 for one in inputs]
-    return results, np.array([one.numpy() for one in inputs])
+    if len({pixels.dtype for pixels in inputs}) > 1:
+        inputs = [pixels if pixels.is_floating_point() else pixels / 255 for pixels in inputs]
+    return results, np.array([pixels.numpy() for pixels in inputs])
 
 
 def _vector(name: str, given: AnyImage, width: int) -> Tensor:

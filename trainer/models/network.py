@@ -6,6 +6,7 @@ import torch
 from pydantic import BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
+from shards.depth import PixelScale
 from shards.manifest import FeatureInfo
 from shards.settings import Frozen, Preprocessing
 from trainer.models.backbones import Backbone, BackboneConfig, Precision, TimmRecord
@@ -36,6 +37,11 @@ class NetworkConfig(Frozen):
     timm: TimmRecord | None = None
     pixel_range: tuple[float, float] | None = None  # of the shards' images with more than 8 bits
     float_pixels: bool | None = None  # whether the shards had any; files of format 1 do not say
+    float_range: tuple[float, float] | None = None  # of those floats; files before format 3 do not say
+
+    @property
+    def pixel_scale(self) -> PixelScale:
+        return PixelScale(self.pixel_range, self.float_pixels, self.float_range)
 
 
 class Network(nn.Module):

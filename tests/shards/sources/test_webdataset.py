@@ -136,11 +136,14 @@ def test_names_with_dots_are_paired_up(tmp_path, names):
     assert (found, source.problems) == ({picture(n, "PNG"): (n % 2, vector(n)) for n in range(10)}, [])
 
 
-def test_a_tars_folder_decides_its_split(tmp_path, caplog):
+def test_a_tars_name_and_folder_must_agree_on_its_split(tmp_path):
     write_tar(tmp_path / "tars/train/train-0.tar", FORMS["list"])
     write_tar(tmp_path / "tars/test/train-0.tar", FORMS["list"], range(10, 14))
-    assert [s.split for s in read(tmp_path / "tars").samples if s.name.startswith("test/")] == ["test"] * 4
-    assert "its folder decides" in caplog.text
+    with pytest.raises(UserError, match=r"names both test and train\. Pass --split-names use"):
+        read(tmp_path / "tars")
+    samples = read(tmp_path / "tars", split_names="use").samples
+    assert [sample.split for sample in samples if sample.name.startswith("test/")] == ["test"] * 4
+    assert read(tmp_path / "tars", split_names="ignore").protocol["test_fraction"] == 0.2
 
 
 @pytest.mark.parametrize("pattern", ["train-*.tar", "train-{0..1}.tar"])
@@ -161,5 +164,88 @@ def test_a_doubtful_cls_member_stops_it(tmp_path, label, message):
 
 def test_a_mask_is_not_taken_for_an_unlabelled_image(tmp_path):
     tar = write_tar(tmp_path / "all.tar", lambda n: FORMS["list"](n) | {"mask.png": picture(n, "PNG")})
-    with pytest.raises(UserError, match="has 2 images instead of one"):
+    with pytest.raises(UserError, match=r"has 2 images instead of one .*\.mask\.png.*--drop"):
         read(tar)
+    assert content(read(tar, drop=[".mask.png"])) == content(read(write_tar(tar, FORMS["list"])))
+
+
+def members_of(numbers, key="s{}", image="jpg"):
+    return [
+        (f"{key.format(n)}.{extension}", value)
+        for n in numbers
+        for extension, value in {image: picture(n), "json": {"label": n % 2, "concepts": vector(n)}}.items()
+    ]
+
+
+def test_folders_inside_a_tar_are_its_splits_or_a_question(tmp_path):
+    members = members_of(range(10), "train/{}") + members_of(range(10, 14), "test/{}")
+    samples = read(write_members(tmp_path / "all.tar", members)).samples
+    assert {sample.name for sample in samples if sample.split == "test"} == {
+        f"all/test/{n}" for n in range(10, 14)
+    }
+    with pytest.raises(UserError, match="names both test and train"):
+        read(write_members(tmp_path / "train.tar", members))
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_tars_joined_end_to_end_give_all_their_samples(tmp_path, compress):
+    parts = [write_members(tmp_path / "a.tar", members_of(range(n, n + 10))).read_bytes() for n in (0, 10)]
+    source = read(put(tmp_path / "all.tar", b"".join(map(compress, parts))))
+    assert {sample.image() for sample in source.samples} == set(map(picture, range(20)))
+
+
+@pytest.mark.parametrize(
+    ("member", "fault"),
+    [
+        (("s0.json", {"label": 1, "concepts": [0, 0]}), "'s0.json' occurs twice"),
+        (("./s0.JPG", picture(99)), "'s0.jpg' occurs twice"),
+        (("s0.cls", 1), "both '1' and '0' as its label"),
+        (("s0.concepts.txt", b"1 0"), "both '1' and '0' as its concept_0"),
+        (("s0.second", picture(99)), "has 2 images"),
+        (("stray", b"text"), "sample stray: has 0 images"),
+        (("s0.label", "bénin".encode("cp1252")), "the byte 0xe9 is not valid utf-8"),
+    ],
+    ids=range(7),
+)
+def test_no_member_wins_over_another_or_goes_unnoticed(tmp_path, member, fault):
+    litter = [("README.md", b"text"), ("._s1.jpg", b""), ("s1.txt", b"a caption"), *members_of([1])]
+    (problem,) = read(write_members(tmp_path / "a.tar", [*members_of(range(12)), *litter, member])).problems
+    assert fault in problem
+
+
+def test_an_unknown_member_is_refused_until_it_is_dropped(tmp_path):
+    tar = write_tar(tmp_path / "all.tar", lambda n: FORMS["list"](n) | {"patient": b"P%d" % (n // 2)})
+    with pytest.raises(UserError, match=r"pass --drop \.patient"):
+        read(tar)
+    assert len(read(tar, drop=[".patient"]).samples) == 10
+
+
+def test_links_odd_extensions_and_a_named_encoding_are_read(tmp_path):
+    labels = [(f"s{n}.cls", ["良性", "恶性"][n % 2].encode("gbk")) for n in range(10)]
+    path = write_members(tmp_path / "tars.bin", members_of(range(10), image="image") + labels)
+    with tarfile.open(path, "a") as tar:
+        for extension in ("image", "cls", "json"):
+            link = tarfile.TarInfo(f"copy.{extension}")
+            link.type, link.linkname = tarfile.LNKTYPE, f"s3.{extension}"
+            tar.addfile(link)
+    source = read_webdataset(tmp_path, TableOptions(encoding="gbk"), tmp_path)
+    found = {s.name: (s.image(), source.classes[s.label]) for s in source.samples}
+    assert (len(found), found["tars.bin/copy"]) == (11, (picture(3), "恶性"))
+
+
+def test_an_archive_of_another_kind_among_the_tars_is_named(tmp_path):
+    write_tar(tmp_path / "tars/0.tar", FORMS["list"])
+    put(tmp_path / "tars/1.tar.zst", b"\x28\xb5\x2f\xfd")
+    with pytest.raises(UserError, match=r"1\.tar\.zst is .* not a tar"):
+        read(tmp_path / "tars")
+
+
+@pytest.mark.parametrize("entry", ["group", "patient_id"])
+def test_people_named_in_the_json_stay_in_one_split(tmp_path, entry):
+    def members(n):
+        return {"cls": n % 2, "json": {"concepts": vector(n), entry: f"P{n // 4:02}"}}
+
+    tar = write_tar(tmp_path / "all.tar", members, range(40))
+    rows = ["image,label,odd", *(f"v1.0/{n:03d},{n % 2},{n % 2}" for n in range(40))]
+    for table in [None, put(tmp_path / "rows.csv", rows)] if entry == "group" else [None]:
+        assert len({(int(s.name[-3:]) // 4, s.split) for s in read(tar, table).samples}) == 10

@@ -1,19 +1,24 @@
+import bz2
 import csv
+import gzip
+import json
+import lzma
+import zipfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conceptry_utils.errors import UserError
-from shards.tables.table import read_table
+from shards.tables.table import is_table, read_table
 from tests.shards.tables.saving import save_csv, save_parquet, save_xlsx
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 ROWS = [["image", "label", "red"], ["a.png", "cat", "1"], ["b.png", "dog", "0"]]
 
 
-def read(path, sheet=None):
-    table = read_table(path, ["image", "label"], sheet)
+def read(path, sheet=None, encoding=None):
+    table = read_table(path, ["image", "label"], sheet, encoding=encoding)
     return [table.columns, *(row.cells for row in table.rows)]
 
 
@@ -39,7 +44,8 @@ def test_any_cells_survive_any_dialect(
     path = save_csv(
         tmp_path_factory.getbasetemp() / "any.csv", above + rows, delimiter, encoding, line_end, quoting
     )
-    assert read(path) == [[cell.strip() for cell in row] for row in rows]
+    named = None if encoding in ("utf-8", "utf-8-sig", "utf-16") else encoding
+    assert read(path, encoding=named) == [[cell.strip() for cell in row] for row in rows]
 
 
 @quick
@@ -121,3 +127,81 @@ def test_merged_cells_and_uncomputed_formulas_do_not_pass_for_empty(tmp_path):
 
     path = save_xlsx(tmp_path / "a.xlsx", [["Title"], *ROWS, ["c.png", "cat", "=C3"]], merge)
     assert [row[2] for row in read(path)] == ["red", "1", "1", "a formula without a saved result"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label", "message"),
+    [
+        ("gbk", "恶性", "line 3: the byte 0xb6 .*--encoding NAME.* gbk"),
+        ("cp1252", "bénin", "line 3: the byte 0xe9 .*--encoding NAME.* cp1252"),
+        ("cp1251", "кот", "line 3: the byte 0xea"),
+        ("utf-16-le", "dog", "line 1: the byte 0x00 .*--encoding NAME.* utf-16-le"),
+    ],
+)
+def test_no_encoding_is_guessed(tmp_path, encoding, label, message):
+    rows = [*ROWS[:2], ["b.png", label, "0"]]
+    records = (json.dumps(dict(zip(rows[0], row, strict=True)), ensure_ascii=False) for row in rows[1:])
+    (tmp_path / "a.jsonl").write_text("\n".join([" ", *records]), encoding)
+    for path in save_csv(tmp_path / "a.csv", rows, encoding=encoding, line_end="\r"), tmp_path / "a.jsonl":
+        with pytest.raises(UserError, match=message):
+            read(path)
+        assert read(path, encoding=encoding) == rows
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64"])
+def test_an_unknown_encoding_is_named(tmp_path, name):
+    with pytest.raises(UserError, match=f"--encoding {name} names no text encoding"):
+        read(save_csv(tmp_path / "a.csv", ROWS), encoding=name)
+
+
+def test_text_that_parquet_stores_as_bytes_follows_the_same_rule(tmp_path):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    parquet.write_table(pa.table({"label": ["良性".encode("gbk")]}), path := tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=r"row 1, column 1.*--encoding"):
+        read(path)
+    assert read(path, encoding="gbk") == [["label"], ["良性"]]
+
+
+def test_a_repeated_json_key_does_not_lose_a_value(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"image": "a.png", "label": "cat", "label": "dog"}')
+    with pytest.raises(UserError, match=r"line 1: .*'label' occurs twice"):
+        read(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
+def test_a_compressed_table_reads_like_a_plain_one_and_not_when_cut(tmp_path, suffix, module):
+    lines = "".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) + "\n" for row in ROWS[1:])
+    for name, text in [("a.tsv", "\n".join(map("\t".join, ROWS))), ("a.jsonl", lines)]:
+        (path := tmp_path / f"{name}.{suffix}").write_bytes(module.compress(text.encode()))
+        assert (is_table(path), read(path)) == (True, ROWS)
+        path.write_bytes(path.read_bytes()[:-9])
+        with pytest.raises(UserError, match="Cannot unpack"):
+            read(path)
+
+
+def test_a_zip_is_a_table_if_that_is_all_it_holds(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "labels.zip", "w") as bundle:
+        bundle.write(save_csv(tmp_path / "a.csv", ROWS), "data/a.csv")
+        bundle.writestr("__MACOSX/data/._a.csv", "")
+    assert (is_table(path), read(path)) == (True, ROWS)
+    with zipfile.ZipFile(path, "a") as bundle:
+        bundle.writestr("data/a.png", "")
+    assert not is_table(path)
+
+
+@pytest.mark.parametrize(
+    "more", [[["c.png", "cat", 1]], [["file", "wet"], ["a.png", 1], ["b.png", 0]], [["c", "dog", 1]]]
+)
+def test_samples_on_another_sheet_are_not_dropped(tmp_path, more):
+    path = save_xlsx(tmp_path / "a.xlsx", ROWS, lambda book: [*map(book.create_sheet("More").append, more)])
+    with pytest.raises(UserError, match=r"sheets Sheet, More\. Choose one with --sheet"):
+        read(path)
+    assert read(path, "Sheet") == ROWS
+
+
+def test_a_legend_on_another_sheet_is_no_table(tmp_path):
+    legend = [["column", "meaning", "type"], ["image", "the file", "text"], ["label", "cat or dog", "text"]]
+    path = save_xlsx(tmp_path / "a.xlsx", ROWS, lambda book: [*map(book.create_sheet("Key").append, legend)])
+    assert read(path) == ROWS

@@ -3,6 +3,7 @@ import shutil
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 import conceptry as api
 from conceptry_utils.errors import UserError
 from shards import features, writer
+from shards.folder import EMBEDDINGS
 from shards.reader import ShardSet
 from shards.settings import Preprocessing
 from shards.sources.columns import TableOptions
@@ -148,6 +150,26 @@ def test_a_few_labels_calibrate_their_phrases(annotated, shards, tmp_path, caplo
     assert annotated(lines, tmp_path / "hard", "twice").manifest.annotator.agreement == {}
 
 
+def test_the_test_splits_labels_choose_no_phrase(annotated, photos, tmp_path):
+    source = read_folders(photos, TableOptions(split="test"))
+    mixed = [replace(sample, label=at % 3) for at, sample in enumerate(source.samples)]
+    dropped = []
+    for name, samples in ("true", source.samples), ("mixed", mixed):
+        writer.write_shards(replace(source, samples=samples), tmp_path / name, workers=1, progress=False)
+        cutoffs = Cutoffs(similarity=0.5, least_score=0.25)
+        after = annotated(LINES, tmp_path / name, f"{name}-out", cutoffs=cutoffs)
+        dropped.append(after.manifest.annotator.dropped)
+    assert dropped[0] == dropped[1] != {}
+
+
+def test_only_its_own_embeddings_are_removed(annotated, tmp_path):
+    assert not (Path(annotated().location) / EMBEDDINGS).exists()
+    (tmp_path / "out" / EMBEDDINGS).mkdir()
+    (note := tmp_path / "out" / EMBEDDINGS / "mine.txt").write_text("mine")
+    annotated()
+    assert note.read_text() == "mine"
+
+
 def test_calibration_is_platts():
     random = np.random.default_rng(0)
     scores = random.normal(size=60)
@@ -166,7 +188,10 @@ def test_calibration_is_platts():
 def test_a_list_as_people_save_it(tmp_path, encoding):
     text = '# parts\r\n\r\n1. a  café au lait coat \r\n- "fur",\r\n• tail = a long tail\r\n3 legs'
     (tmp_path / "p.txt").write_bytes(text.encode(encoding))
-    assert read_phrases(tmp_path / "p.txt") == [
+    if named := encoding == "cp1252" and encoding:
+        with pytest.raises(UserError, match=r"line 3: the byte 0xe9 .*--encoding"):
+            read_phrases(tmp_path / "p.txt")
+    assert read_phrases(tmp_path / "p.txt", named or None) == [
         ("a café au lait coat",) * 2,
         ("fur", "fur"),
         ("tail", "a long tail"),
