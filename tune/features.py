@@ -10,13 +10,16 @@ import torch
 
 from conceptry_utils.errors import UserError
 from conceptry_utils.launch import Launch
+from shards.features import recorded_recipe
 from shards.manifest import Manifest
+from shards.settings import Preprocessing
 from trainer.config.changes import with_values
 from trainer.config.schema import Config
 from trainer.distributed.ranks import Ranks
 from trainer.inference.embed import embed
 from trainer.models.backbones import TimmRecord
 from trainer.runs.data import open_shards
+from trainer.training.idle import starting_backbone, with_keys_judged
 from trainer.training.setup import set_up_run
 
 log = logging.getLogger(__name__)
@@ -30,14 +33,14 @@ def check_data(configs: Sequence[Config], workers: int) -> list[str]:
     fingerprints = []
     for config in distinct.values():
         # Whether the trials get a GPU is not known yet, so assume the one that forbids least.
-        config = with_values(config, {"train.workers": 0})
+        config = with_keys_judged(with_values(config, {"train.workers": 0}))
         setup = set_up_run(config, Ranks(torch.device("cuda"), Launch(world=workers)))
         fingerprints.append(setup.shards.manifest.fingerprint)
     return fingerprints
 
 
 class SharedFeatures:
-    """A set of feature shards for each data set, backbone and preprocessing that trials ask for."""
+    """Feature shards for each data set, backbone, preprocessing and precision that trials ask for."""
 
     def __init__(self, folder: Path, device: str = "auto") -> None:
         self.folder, self.device = folder, device
@@ -45,27 +48,38 @@ class SharedFeatures:
         self._whole: set[Path] = set()
 
     def substitute(self, config: Config) -> Config:
-        """The config on cached features, if every epoch would compute the same ones."""
-        data, backbone = config.data, config.backbone
+        """A trial's config: on cached features, if every epoch would compute the same ones."""
+        config = with_keys_judged(config)
+        data, backbone, train = config.data, config.backbone, config.train
         if not backbone.frozen or data.augment.active:
             return config
         if data.path not in self._manifests:
             self._manifests[data.path] = open_shards(data.path).manifest
-        if (manifest := self._manifests[data.path]).features is not None:
+        if (manifest := self._manifests[data.path]).features is not None or starting_backbone(config):
             return config
-        # A search of format 1 finds its features by this very text.
-        recipe = manifest.fingerprint + backbone.model_dump_json(exclude={"batch_norm_group"})
         preprocessing = data.preprocessing_for(TimmRecord.of(backbone.name, data.image_size))
-        recipe += json.dumps(preprocessing.recorded(), separators=(",", ":"))
-        precision = config.train.precision
-        out = self.folder / hashlib.sha256(recipe.encode()).hexdigest()[:12]
+        out = self._place(config, manifest.fingerprint, preprocessing)
         if out not in self._whole:
             log.info("The backbone is frozen, so all trials share its features in %s.", out)
+            device = "cpu" if train.device == "cpu" else self.device
             try:
-                embed(data.path, out, backbone, preprocessing, precision=precision, device=self.device)
+                embed(data.path, out, backbone, preprocessing, precision=train.precision, device=device)
             except UserError as error:
                 raise UserError(str(error).replace("--out", "search.dir")) from error
             torch.cuda.empty_cache()  # the trials need that memory
             self._whole.add(out)
         update = {"path": str(out), "gpu_decode": False}
         return config.model_copy(update={"data": data.model_copy(update=update)})
+
+    def _place(self, config: Config, fingerprint: str, preprocessing: Preprocessing) -> Path:
+        """The features record the rest of what shapes them, so that all trials stay comparable: `embed`
+        keeps to the precision that `auto` first gave, and refuses weights whose content has changed."""
+        precision = config.train.precision
+        # A stored search finds its features by this very text, and by a name without the precision.
+        recipe = fingerprint + config.backbone.model_dump_json(exclude={"batch_norm_group"})
+        recipe += json.dumps(preprocessing.recorded(), separators=(",", ":"))
+        name = hashlib.sha256(recipe.encode()).hexdigest()[:12]
+        stored = recorded_recipe(self.folder / name)
+        if stored is not None and precision in ("auto", stored["extractor"].get("precision", "fp32")):
+            return self.folder / name
+        return self.folder / f"{name}-{precision}"

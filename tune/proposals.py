@@ -1,5 +1,6 @@
 """Proposes settings. A proposal follows from those before it, so resuming needs no sampler's state."""
 
+import json
 import logging
 import math
 import random
@@ -20,7 +21,7 @@ _VARIANT = "variant"
 
 
 class Proposer:
-    """Walks the grid, again and again if some axes are drawn, and never gives the same config twice."""
+    """Walks the grid, again and again if some axes are drawn, and never gives the same training twice."""
 
     def __init__(self, space: Space) -> None:
         self.space, self.cells = space, list(space.cells())
@@ -64,7 +65,7 @@ class Proposer:
         return {key: axis.draw(random.Random(f"{draw} {key}")) for key, axis in self.drawn.items()}
 
     def _identity(self, setting: Setting) -> str:
-        return self.space.config(setting).model_dump_json()
+        return json.dumps(self.space.acting_config(setting))
 
 
 def suggest(space: Space, earlier: Sequence[Group], start: Setting) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Space:
         self.spec, self.axes = spec, dict(spec.axes)
         # By variant and model: the values that a resumed search began with, where a preset has changed.
         self.settled: dict[tuple[str, str], dict[str, Any]] = {}
+        self._model_of_base: dict[str | None, str] = {}
         names = self.axes["model.name"].values if "model.name" in self.axes else ()
         choices: list[dict[str, Any]] = [{"model.name": name} for name in names] or [{}]
         starts = [(variant, choice) for variant in spec.variants for choice in choices]
@@ -100,11 +101,12 @@ class Space:
     def _layers(self, variant: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return self.spec.fixed | dict(values) | self.spec.variants[variant]
 
-    @staticmethod
-    def _model_name(values: Mapping[str, Any]) -> str:
+    def _model_name(self, values: Mapping[str, Any]) -> str:
         if "model.name" in values:
             return admit_typed(str(values["model.name"]))
-        return load_config(values.get("base"), {"data.path": "unset"}).model.name
+        if (base := values.get("base")) not in self._model_of_base:
+            self._model_of_base[base] = load_config(base, {"data.path": "unset"}).model.name
+        return self._model_of_base[base]
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -3,7 +3,7 @@
 import logging
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +15,7 @@ from conceptry_utils.files import read_json
 from shards.settings import Frozen
 from trainer.config.documents import flatten, nest, read_yaml
 from trainer.config.loading import describe_invalid, dotted_fields, find_document, key_hint
+from trainer.config.stored import read_stored
 from trainer.shipped import CONFIGS
 from tune.objective import Objective
 
@@ -162,6 +163,8 @@ def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) ->
     folder = str(flatten(overrides or {}).get("search.dir", f"runs/search-{path.stem}"))
     if path.parent == PRESETS and path.stem in _RENAMED and _began_before_renaming(Path(folder), path.stem):
         return load_spec(_RENAMED[path.stem], {**(overrides or {}), "search.dir": folder})
+    if path.parent != PRESETS and read_stored(path):  # its model.name would count as the user's own
+        raise UserError(f"{path} is a stored config, not a search. Name it as the `base:` of a search file.")
     document = read_yaml(path)
     stored, given = (
         _with_bases_found(flatten(document), path.parent),
@@ -170,19 +173,27 @@ def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) ->
     # An empty variant has no dotted key.
     named = document["search"].get("variants") if isinstance(document.get("search"), dict) else None
     names = list(map(str, named)) if isinstance(named, dict) else []
-    axes = parse_axes(_take(stored, _SPACE)) | parse_axes(_take(given, _SPACE))
+    typed, begun = set(given), begun_record(str((stored | given).get("search.dir", folder)))
+    axes = parse_axes(_take(stored, _SPACE))
+    if begun is not None and path.parent == PRESETS:
+        stored = _without_later_pins(stored, axes.keys(), begun.get("definition", {}))
+    axes |= parse_axes(_take(given, _SPACE))
+    if path.parent != PRESETS and "search.trials" not in given:
+        typed |= {key for key in stored if key.startswith("search.")}
     variants = _variants(names, _take(stored, _VARIANTS), _take(given, _VARIANTS))
     options = _options(
         {"dir": f"runs/search-{path.stem}"} | _take(stored, "search.") | _take(given, "search.")
     )
+    if begun is None:
+        _refuse_unused(options, typed, [*(key for key in axes if axes[key]), *given], variants)
     if options.trials is None and options.trials_per_variant is not None:
         options = _options(
             flatten(options.model_dump()) | {"trials": options.trials_per_variant * max(1, len(variants))}
         )
     for key in given.keys() & axes.keys():
         log.info("%s is given, so it is not searched.", key)
-    for name, own in variants.items():
-        if kept := sorted(given.keys() & own.keys()):
+    for name, variant_keys in variants.items():
+        if kept := sorted(given.keys() & variant_keys.keys()):
             log.warning("The variant %s keeps its own %s.", name, ", ".join(kept))
     spec = Spec(
         options,
@@ -194,6 +205,51 @@ def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) ->
     )
     _check(spec, path)
     return spec
+
+
+def begun_record(folder: str) -> dict[str, Any] | None:
+    """The record of the search in that folder, if one of its trials has begun to train."""
+    record = Path(folder).expanduser() / "search.json"
+    begun = record.exists() and any(record.parent.glob("trials/*/run.json"))
+    return read_json(record, FORMAT_VERSION) if begun else None
+
+
+def _without_later_pins(
+    preset: dict[str, Any], searched: Collection[str], definition: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A variant goes on searching a key that its preset has fixed since the search began."""
+
+    def is_later(entry: str, value: Any) -> bool:
+        variant, _, key = entry.removeprefix(_VARIANTS).partition(".")
+        return key in searched and definition.get(f"{variant}: {key}", value) != value
+
+    return {entry: value for entry, value in preset.items() if not is_later(entry, value)}
+
+
+def _refuse_unused(
+    options: Options, typed: Collection[str], keys: Iterable[str], variants: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """`keys` are the config keys that are searched, or given on the command line."""
+    if "search.trials_per_variant" in typed and options.trials and options.trials_per_variant:
+        raise UserError(
+            f"search.trials_per_variant would do nothing, because search.trials={options.trials} is the "
+            "budget. Leave it out, or set search.trials=null."
+        )
+    if (
+        "search.asha.grace_epochs" not in typed
+        and options.asha.grace_epochs is None
+        and options.asha != Asha()
+    ):
+        raise UserError(
+            "search.asha.reduction would do nothing, because ASHA is off. Leave it out, or set "
+            "search.asha.grace_epochs."
+        )
+    for key in keys:
+        if variants and all(key in variant_keys for variant_keys in variants.values()):
+            raise UserError(
+                f"{key} would do nothing, because every variant sets its own. Leave it out, or set "
+                f"search.variants.{next(iter(variants))}.{key} and its like."
+            )
 
 
 def _began_before_renaming(folder: Path, preset: str) -> bool:

@@ -7,8 +7,10 @@ search:
   trials_per_variant: 8
   retrain: [0, 1, 2]
   variants:
-    blackbox: {base: cifar100-blackbox}
-    codebook: {base: cifar100-codebook}
+    # Three models have one rate to tune. A black box's train.lr trains only its probe of the concepts,
+    # and the codebook model and ECBM train no head.
+    blackbox: {base: cifar100-blackbox, train.lr: 0.002}
+    codebook: {base: cifar100-codebook, train.head_lr: null}
     cbm: {base: cifar100-cbm}
     logitcbm: {base: cifar100-logitcbm}
     hybridcbm: {base: cifar100-hybridcbm}
@@ -18,7 +20,7 @@ search:
     cem: {base: cifar100-cem}
     intcem: {base: cifar100-intcem}
     mixcem: {base: cifar100-mixcem}
-    ecbm: {base: cifar100-ecbm}
+    ecbm: {base: cifar100-ecbm, train.head_lr: null}
     eecbm: {base: cifar100-eecbm}
     eecbm-sealed: {base: cifar100-eecbm-sealed}
     crbm-sealed: {base: cifar100-crbm-sealed}

@@ -44,6 +44,7 @@ _SHORT_RUN = {
     "train.workers": 1,
     "train.tensorboard_extras": False,
 }
+_FEW_STEPS_SUFFICE = {"probcbm": {"model.concept_epochs": 0}}  # or its head would wait for a later stage
 
 
 def kernel(device: torch.device, folder: Path) -> Rows:
@@ -143,6 +144,7 @@ def _overrides(device: torch.device, folder: Path, settings: dict[str, Any]) -> 
 
 
 def _train(model: str, device: torch.device, folder: Path, settings: dict[str, Any]) -> RunFolder:
+    settings = _FEW_STEPS_SUFFICE.get(model, {}) | settings
     return run.train(load_config(f"digits-{model}", _overrides(device, folder, settings)))
 
 

@@ -17,6 +17,7 @@ from conceptry_utils.errors import UserError, suggestion
 from shards.settings import Frozen
 from trainer.internals.torch import BatchNorm
 from trainer.models.clip import OPEN_CLIP, OPENAI_PIXELS, Clip, ImageTower, clip_config, clip_name
+from trainer.models.idle import Idle
 from trainer.models.pretrained import from_cache_or_hub, load_local_weights
 
 TINY = "tiny"
@@ -25,10 +26,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 
 class BackboneConfig(Frozen):
-    name: str = Field(
-        "resnet18.a1_in1k",
-        description="A timm model, `open_clip:MODEL` or `tiny`. Unused on cached features.",
-    )
+    name: str = Field("resnet18.a1_in1k", description="A timm model, `open_clip:MODEL` or `tiny`.")
     pretrained: bool = Field(True, description="Start from timm's weights, which are downloaded once.")
     weights: str | None = Field(
         None, description="A local safetensors or PyTorch file to start from instead."
@@ -50,6 +48,23 @@ class BackboneConfig(Frozen):
     @property
     def downloads(self) -> bool:
         return self.name != TINY and self.pretrained and self.weights is None
+
+    def idle_keys(self) -> dict[str, Idle]:
+        idle = {}
+        if self.name == TINY and self.weights is None:
+            idle["backbone.pretrained"] = Idle(
+                "`tiny` has no pretrained weights", "name a timm model", accepted=(False,)
+            )
+        if self.batch_norm != "grouped":
+            idle["backbone.batch_norm_group"] = Idle(
+                f"BatchNorm is {self.batch_norm}", "set backbone.batch_norm=grouped"
+            )
+        if self.frozen:
+            frozen = Idle("the backbone is frozen", "set backbone.frozen=false")
+            keys = ("train.backbone_lr", "train.decay_embeddings", "backbone.batch_norm_group")
+            idle |= dict.fromkeys(keys, frozen)
+            idle["backbone.batch_norm"] = frozen._replace(accepted=("grouped", "frozen"))
+        return idle
 
     def for_features(self) -> dict[str, Any]:
         """What cached features record. BatchNorm's keys matter in training alone, so they stay fixed."""
@@ -175,6 +190,10 @@ class Backbone(nn.Module):
             ) from error
         self.train()
         return width
+
+
+def has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(layer, BatchNorm) for layer in module.modules())
 
 
 def _tiny(image_size: int) -> nn.Module:

@@ -14,6 +14,7 @@ from shards.settings import Frozen
 from trainer.models.annotations import Annotations, FittedHead
 from trainer.models.criterion import Criterion, all_known_on_cpu
 from trainer.models.global_batch import GlobalBatch, global_batch
+from trainer.models.idle import Conditions, Idle
 from trainer.models.layers import MOST_UNITS
 from trainer.models.sparse_head import Sparsity
 from trainer.models.task import ConceptSpace, Task
@@ -65,6 +66,13 @@ class ModelConfig(Frozen):
     )
     lambda_y: float = Field(1.0, ge=0, description="Weight of the label loss.")
 
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        """The keys, of any section, that would do nothing beside these values. A user who sets one is
+        refused."""
+        if self.lambda_c == 0:
+            return {"train.concept_weights": Idle("model.lambda_c=0 turns the concept loss off")}
+        return {}
+
 
 class SparseHeadConfig(ModelConfig):
     head_concepts: int | None = Field(
@@ -115,6 +123,8 @@ class ConceptModel(nn.Module, ABC):
     # If set, `losses` gets one rank's rows. Each term is then a mean over those rows, or the same on all
     # ranks, and `step.global_batch` gives statistics and draws. Each subclass must set it for itself.
     own_rows_only: ClassVar[bool] = False
+    # Tensors whose size `fit_annotations` decides, so that `train.init_from` cannot match their entries.
+    sized_by_annotations: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -124,7 +134,7 @@ class ConceptModel(nn.Module, ABC):
         super().__init__()
         self.concepts = ConceptSpace(task)
         lambda_c = self.concepts.count if config.lambda_c is None else config.lambda_c
-        # The total is the weighted sum of these terms. Any other term that `losses` returns is only logged.
+        # The total is the weighted sum of these terms. Any other must be detached, and is only logged.
         self.loss_weights: dict[str, float] = {"concept": lambda_c, "label": config.lambda_y}
         # If above 0, all but the head trains for this many epochs, and then the head alone.
         self.encoder_epochs = 0

@@ -10,6 +10,7 @@ from shards.batch import Batch
 from trainer.models.annotations import Annotations, FittedHead
 from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
 from trainer.models.criterion import Criterion
+from trainer.models.idle import NO_HEAD_LAYER, NO_HEAD_RATE, Conditions, Idle
 from trainer.models.layers import MOST_UNITS, mlp
 from trainer.models.task import Task
 
@@ -37,6 +38,19 @@ class CBMConfig(SparseHeadConfig):
         if self.head_concepts and (self.mode == "joint" or self.head_layers > 1):
             raise ValueError("head_concepts needs head_layers=1, and the mode independent or sequential")
         return self
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions)
+        if self.mode != "sequential":
+            idle["model.concept_epochs"] = Idle(
+                f"the mode {self.mode} has a single stage", "set model.mode=sequential"
+            )
+        if self.head_layers == 1:
+            idle["model.head_size"] = NO_HEAD_LAYER
+        if self.head_concepts:
+            fitted = Idle("a sparse head is fitted, and not trained", "set model.head_concepts=null")
+            idle |= {"model.concept_epochs": fitted, "model.lambda_y": fitted, "train.head_lr": NO_HEAD_RATE}
+        return idle
 
 
 class CBM(ConceptModel):

@@ -8,6 +8,7 @@ from torch.nn import functional
 from shards.batch import Batch
 from trainer.models.base import Encoding, FormConfig, Step
 from trainer.models.global_batch import global_batch
+from trainer.models.idle import Conditions, Idle
 from trainer.models.layers import MOST_UNITS
 from trainer.models.logitcbm import LogitCBM, LogitCBMConfig
 from trainer.models.task import Task
@@ -27,6 +28,13 @@ class CoopCBMConfig(LogitCBMConfig, FormConfig):
         le=MOST_UNITS,
         description="Units of the layer that the concepts and the auxiliary label share.",
     )
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions)
+        if self.form == "simplified":
+            lacking = Idle("the simplified form lacks it", "set model.form=published")
+            idle |= {"model.correction": lacking, "model.lambda_concept_col": lacking}
+        return idle
 
 
 class CoopCBM(LogitCBM):

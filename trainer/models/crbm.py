@@ -10,6 +10,7 @@ from trainer.models.annotations import FITTED_HEAD, HEAD_PENALTY, Annotations, F
 from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
 from trainer.models.criterion import Criterion
 from trainer.models.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
+from trainer.models.idle import NO_FITTED_HEAD, NO_HEAD_LAYER, SPARSE_PENALTY, Conditions, Idle, all_idle
 from trainer.models.layers import MOST_UNITS, Standardizer, mlp
 from trainer.models.task import Task
 
@@ -39,6 +40,21 @@ class CRBMConfig(SparseHeadConfig):
         if self.head_concepts and self.disentangler.name == "iternorm":
             raise ValueError("head_concepts needs another disentangler: iternorm mixes all concepts")
         return self
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions) | self.disentangler.idle_keys()
+        if self.residual_size == 0:
+            no_residual = Idle("there is no residual to disentangle", "set model.residual_size above 0")
+            idle |= all_idle("model.disentangler", DisentanglerConfig, no_residual)
+        if self.head_layers == 1:
+            idle["model.head_size"] = NO_HEAD_LAYER
+        if self.head_concepts:
+            idle["model.head_penalty"] = SPARSE_PENALTY
+            idle["model.concept_scale"] = Idle("the sparse head alone reads the concepts")
+            idle["model.fitted_head"] = Idle("a sparse head is always fitted", accepted=(True,))
+        elif not self.fitted_head:
+            idle["model.head_penalty"] = NO_FITTED_HEAD
+        return idle
 
 
 class CRBM(ConceptModel):

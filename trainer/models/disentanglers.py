@@ -13,6 +13,7 @@ from torch.nn import functional
 from conceptry_utils.errors import UserError
 from shards.settings import Frozen
 from trainer.models.global_batch import global_batch
+from trainer.models.idle import Idle
 from trainer.models.layers import MOMENTUM, MOST_UNITS, VARIANCE_FLOOR, mlp, standardize
 from trainer.models.task import ConceptSpace
 
@@ -34,6 +35,21 @@ class DisentanglerConfig(Frozen):
         "gaussian", description="What `club` fits: q(residual | concepts), or q(concepts | residual)."
     )
     critic_size: int = Field(128, ge=0, le=MOST_UNITS, description="Hidden units of `club`'s critic.")
+
+    def idle_keys(self) -> dict[str, Idle]:
+        takers = {
+            "weight": ("decorrelation", "club", "hsic"),
+            "iterations": ("iternorm",),
+            "critic": ("club",),
+            "critic_size": ("club",),
+        }
+        return {
+            f"model.disentangler.{key}": Idle(
+                f"the disentangler is {self.name}", f"set model.disentangler.name to {' or '.join(names)}"
+            )
+            for key, names in takers.items()
+            if self.name not in names
+        }
 
     def weight_for(self, size: int) -> float:
         """HSIC's kernel is sharper on few dimensions, and its floor from a finite batch higher."""

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from shards.batch import Batch
 from trainer.models.base import ConceptModel, Encoding, FormConfig, Intervention, Output, Step
+from trainer.models.idle import NO_HEAD_RATE, Conditions, Idle
 from trainer.models.layers import MOST_UNITS
 from trainer.models.task import Task
 
@@ -34,6 +35,12 @@ class ECBMConfig(FormConfig):
         "global_weight": 1,
         "inference_steps": 10,
     }
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions) | {"train.head_lr": NO_HEAD_RATE}
+        if self.form == "published":
+            idle["model.hidden_size"] = Idle("ECBM has no hidden layer", "set model.embedding_size")
+        return idle
 
 
 class ECBM(ConceptModel):

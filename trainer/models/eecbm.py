@@ -19,6 +19,7 @@ from trainer.models.base import ConceptModel, Encoding, Intervention, ModelConfi
 from trainer.models.criterion import Criterion
 from trainer.models.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
 from trainer.models.global_batch import global_batch
+from trainer.models.idle import NO_FITTED_HEAD, Conditions, Idle, all_idle
 from trainer.models.layers import MOST_UNITS, GroupedReadout, standardize
 from trainer.models.task import Task
 
@@ -60,6 +61,25 @@ class EECBMConfig(ModelConfig):
     head_penalty: float = Field(0.003, gt=0, description=HEAD_PENALTY)
     langevin: LangevinConfig = LangevinConfig()
     disentangler: DisentanglerConfig = DisentanglerConfig()
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions) | self.disentangler.idle_keys()
+        if not conditions.on_gpu or self.langevin.backend in ("reference", "cpu"):
+            idle["model.langevin.precision"] = Idle("only the chain on CUDA has another precision")
+        if not self.probability_branch:
+            no_energies = Idle("there are no energies", "set model.probability_branch=true")
+            idle |= all_idle("model.langevin", LangevinConfig, no_energies)
+            idle |= {f"model.{key}": no_energies for key in ("lambda_e", "energy_size", "energy_penalty")}
+        elif self.lambda_e == 0:
+            no_chain = Idle("there is no energy loss, and so no chain", "set model.lambda_e above 0")
+            idle |= all_idle("model.langevin", LangevinConfig, no_chain) | {"model.energy_penalty": no_chain}
+        if self.disentangler.name not in ("none", "hsic"):
+            idle["model.unknown_hsic"] = Idle(
+                f"the disentangler is {self.disentangler.name}", "set model.disentangler.name to none or hsic"
+            )
+        if not self.fitted_head:
+            idle["model.head_penalty"] = NO_FITTED_HEAD
+        return idle
 
 
 class Energies(nn.Module):

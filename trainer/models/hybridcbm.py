@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.models.base import Encoding, Intervention, Output
+from trainer.models.idle import Conditions, Idle
 from trainer.models.logitcbm import LogitCBM, LogitCBMConfig
 from trainer.models.task import Task
 
@@ -16,6 +17,12 @@ class HybridCBMConfig(LogitCBMConfig):
     reads: Literal["logits", "probabilities"] = Field(
         "logits", description="What the head reads. Beside probabilities, the units pass a leaky ReLU."
     )
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        idle = super().idle_keys(conditions)
+        if self.reads == "probabilities":
+            idle["model.correction"] = Idle("a correction writes a probability", "set model.reads=logits")
+        return idle
 
 
 class HybridCBM(LogitCBM):

@@ -1,10 +1,13 @@
 """Loads a backbone's weights: from the hub's cache, or from a local file, all of them or none."""
 
+import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from zipfile import is_zipfile
 
 import torch
 from safetensors.torch import load_file
@@ -14,6 +17,15 @@ from conceptry_utils.errors import UserError
 
 T = TypeVar("T")
 _CONTAINERS = ("state_dict", "model_state_dict", "model")
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+# What training scripts save beside their weights. Files from before torch 1.6 cannot list their own.
+_BESIDE = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+_DICTIONARIES = ("defaultdict", "AttributeDict", "EasyDict", "CfgNode", "ConfigDict")
 # Older files hold these tables, which timm now computes.
 _COMPUTED = ("num_batches_tracked", "relative_position_index", "relative_coords_table", "attn_mask")
 _POSITIONS = ("pos_embed", "relative_position_bias_table", "rel_pos")
@@ -79,16 +91,54 @@ def _read(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"The backbone's weights file {path} does not exist.")
     try:
-        stored: Any = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-        stored = next((stored[key] for key in _CONTAINERS if isinstance(stored.get(key), dict)), stored)
-        return {str(key): tensor for key, tensor in stored.items() if isinstance(tensor, Tensor)}
+        tensors = _weights_in(load_file(path) if path.suffix == ".safetensors" else _unpickled(path))
     except Exception as error:  # a file of any other kind fails in its own way
         raise UserError(
             f"{path} is neither a safetensors file nor a PyTorch file of plain tensors. "
             "Save the backbone's state_dict alone."
         ) from error
+    return {_WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
+
+
+class _Skipped:
+    """Takes the place of any object in a checkpoint that is no tensor, and drops its contents."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+class _SkippedDictionary:
+    """torch's restricted loader fills only dictionaries of the standard types."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _unpickled(path: Path) -> Any:
+    """No class or function that the file names is imported or called, beyond torch's own allow-list."""
+    names = set(_BESIDE)
+    if is_zipfile(path):
+        names = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    stand_ins: list[Any] = [
+        (_SkippedDictionary if name.endswith(_DICTIONARIES) else _Skipped, name) for name in names
+    ]
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(path, "cpu", weights_only=True)
+
+
+def _weights_in(checkpoint: dict[Any, Any]) -> dict[str, Tensor]:
+    """Those under a customary name, or at the top; or else all one level down, behind their entry's name."""
+    entries = {name: _tensors(entry) for name, entry in checkpoint.items() if isinstance(entry, dict)}
+    for tensors in (*(entries.get(name, {}) for name in _CONTAINERS), _tensors(checkpoint)):
+        if any(tensor.ndim > 1 for tensor in tensors.values()):
+            return tensors
+    nested = {f"{name}.{key}": tensor for name, tensors in entries.items() for key, tensor in tensors.items()}
+    return _tensors(checkpoint) | nested
+
+
+def _tensors(entries: dict[Any, Any]) -> dict[str, Tensor]:
+    return {str(key): tensor for key, tensor in entries.items() if isinstance(tensor, Tensor)}
 
 
 def _under_prefix(stored: dict[str, Tensor], needed: dict[str, Tensor], path: Path) -> dict[str, Tensor]:

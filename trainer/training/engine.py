@@ -195,8 +195,8 @@ class TrainingLoss(nn.Module):
             named = self._on_whole_batch(Batch(features, *batch[1:]), step, micro_batch)
         terms = torch.stack(list(named.values()))
         weights = [model.loss_weights.get(name, 0.0) for name in named]  # a model may anneal them
-        if not self.term_names and ranks.is_main:
-            _warn_of_unweighted(named, model.loss_weights)
+        if step == 0:  # a run that has begun goes on as it began
+            _refuse_unweighted(named, model.loss_weights)
         if weights != self.term_weights:
             self.term_names, self.term_weights = list(named), weights
             self._weights = torch.tensor(weights, dtype=terms.dtype).to(terms.device, non_blocking=True)
@@ -267,13 +267,12 @@ class TrainingLoss(nn.Module):
             )
 
 
-def _warn_of_unweighted(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> None:
+def _refuse_unweighted(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> None:
     for name, term in terms.items():
         if name not in weights and term.requires_grad:
-            log.warning(
-                "The loss term '%s' has no weight, so it is logged and trains nothing. Set "
-                "self.loss_weights['%s'] in the model's __init__, or detach a term meant for the log.",
-                *(name, name),
+            raise UserError(
+                f"The loss term '{name}' has no weight, so it would train nothing. Set "
+                f"self.loss_weights['{name}'] in the model's __init__, or detach a term meant for the log."
             )
 
 

@@ -16,8 +16,8 @@ from trainer.distributed.ranks import Ranks
 from trainer.evaluation.encoded import encode_batches
 from trainer.evaluation.scores import score
 from trainer.metrics.table import METRICS, Figures
+from trainer.runs.alignment import Alignment
 from trainer.runs.checkpoints import Checkpoint, TrainerState
-from trainer.runs.data import Alignment
 from trainer.runs.folder import CheckpointWriter
 from trainer.training.engine import Engine
 from trainer.training.logger import TrainingLogger

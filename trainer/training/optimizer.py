@@ -17,7 +17,7 @@ def build_optimizer(network: Network, config: TrainConfig) -> torch.optim.Optimi
     spared = {f"backbone.{name}" for name in backbone.undecayed()} if backbone else set()
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            members[_role(name), parameter.ndim > 1 and name not in spared].append(parameter)
+            members[role_of(name), parameter.ndim > 1 and name not in spared].append(parameter)
     groups = [
         {"params": parameters, "role": role, "weight_decay": config.weight_decay if decays else 0.0}
         for (role, decays), parameters in members.items()
@@ -27,7 +27,7 @@ def build_optimizer(network: Network, config: TrainConfig) -> torch.optim.Optimi
     return torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), config.adam_eps, fused=True)
 
 
-def _role(parameter_name: str) -> str:
+def role_of(parameter_name: str) -> str:
     path = parameter_name.split(".")
     if path[0] == "backbone":
         return "backbone"

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -22,17 +21,18 @@ from trainer.distributed.rank_batch import key_dropout_by_sample
 from trainer.distributed.ranks import Ranks
 from trainer.evaluation.encoded import encode_split
 from trainer.evaluation.reference import Reference
-from trainer.internals.torch import BatchNorm
 from trainer.models.annotations import SPARSE_SAMPLES
-from trainer.models.backbones import Backbone
+from trainer.models.backbones import Backbone, has_batch_norm
 from trainer.models.base import ConceptModel, Encoding, sparsity_of
 from trainer.models.criterion import Criterion
+from trainer.models.idle import Conditions
 from trainer.models.network import Network, NetworkConfig
 from trainer.models.registry import BUILT_IN, build_model
 from trainer.runs.checkpoints import Checkpoint
 from trainer.runs.data import LEAST_ANNOTATED, make_network_config, open_shards, training_annotations
 from trainer.runs.splits import as_trained, in_fold, seeded_share
 from trainer.training.engine import Engine, TrainingLoss
+from trainer.training.idle import refuse_idle_keys
 from trainer.training.transfer import start_from
 
 log = logging.getLogger(__name__)
@@ -78,24 +78,9 @@ def set_up_run(config: Config, ranks: Ranks) -> RunSetup:
         shards.check()
     network_config = make_network_config(config, shards)
     _check_model_size(network_config)
-    features, weights = network_config.features, config.backbone.weights
-    if (
-        features
-        and weights
-        and ranks.is_main
-        and features.extractor.get("weights") != str(Path(weights).absolute())
-    ):
-        log.warning(
-            "backbone.weights=%s%s is ignored, because data.path holds the cached features of %s. "
-            "To use those weights, run `conceptry embed --weights`, or train on the image shards.",
-            *(
-                weights,
-                "" if Path(weights).expanduser().exists() else ", which does not exist,",
-                features.origin,
-            ),
-        )
     count, images = len(shards.split("train")), network_config.backbone is not None
     on_gpu = ranks.device.type == "cuda"
+    refuse_idle_keys(config, network_config, Conditions(on_gpu, bool(shards.split("train").known.all())))
     if "val" not in shards.splits:
         raise UserError(
             f"{shards.location} has no validation split. Shard the data again with one, or set data.fold."
@@ -161,19 +146,29 @@ def build_network(
             f"none of train.epochs={config.train.epochs} for its head. Lower model.concept_epochs."
         )
     if model.own_rows_only:
-        if _has_batch_norm(model):
+        if has_batch_norm(model):
             raise UserError(
                 f"{config.model.name} sets own_rows_only, so its BatchNorm would see one rank's rows. "
                 "Standardise by step.global_batch.moments, or drop own_rows_only."
             )
         key_dropout_by_sample(model)
     if (backbone := network.backbone) is not None:
-        if _has_batch_norm(backbone) and not config.backbone.frozen:
+        if has_batch_norm(backbone) and not config.backbone.frozen:
             _set_up_batch_norm(backbone, config.train, ranks)
         key_dropout_by_sample(backbone)
         if config.train.compile:
             nn.Module.compile(backbone)
     return network.to(ranks.device).train()
+
+
+def require_trained_head(setup: RunSetup, network: Network) -> None:
+    """A run that ended before its head's stage would store and score a head of random weights."""
+    if setup.last_step <= (concept_steps := network.model.encoder_epochs * setup.steps_per_epoch):
+        raise UserError(
+            f"The model trains its concepts alone for {concept_steps} steps, so train.max_steps="
+            f"{setup.last_step} would end the run with an untrained head. Raise it above {concept_steps}, "
+            "or shorten the run by train.epochs and model.concept_epochs instead."
+        )
 
 
 def fit_annotations(network: Network, config: TrainConfig, shards: ShardSet) -> None:
@@ -205,10 +200,6 @@ def _on_one_thread(network: Network) -> Iterator[ConceptModel]:
     finally:
         torch.set_num_threads(threads)
         network.model.to(device)
-
-
-def _has_batch_norm(module: nn.Module) -> bool:
-    return any(isinstance(layer, BatchNorm) for layer in module.modules())
 
 
 def _set_up_batch_norm(backbone: Backbone, train: TrainConfig, ranks: Ranks) -> None:

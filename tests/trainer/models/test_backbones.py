@@ -1,8 +1,12 @@
+import argparse
+import collections
 import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -35,6 +39,65 @@ def test_local_weights_give_timms_own_features(tmp_path, file):
     loaded = backbone(weights=str(tmp_path / file), pretrained=True).eval()
     assert torch.allclose(loaded(pixels), expected, atol=1e-5)
     assert torch.allclose(loaded(pixels / 255), expected, atol=1e-5)
+
+
+class AttributeDict(dict):
+    """As Lightning keeps its hyperparameters."""
+
+
+class Recipe:
+    """Of the user's own training script."""
+
+    def __setstate__(self, state):
+        raise AssertionError("a checkpoint's own class was run")
+
+
+def behind(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+CHECKPOINTS = {
+    "timm": lambda state: {"state_dict": state, "args": argparse.Namespace(lr=0.1), "epoch": 3},
+    "numpy": lambda state: {"model": state, "best": np.float64(0.9), "random": np.random.get_state()},
+    "compiled": lambda state: behind("module._orig_mod.", state),
+    "compiled-in-part": lambda state: {
+        key.replace("layer1.", "layer1._orig_mod."): value for key, value in state.items()
+    },
+    "lightning": lambda state: {
+        "state_dict": behind("model.", state) | {"criterion.weight": torch.ones(2)},
+        "hyper_parameters": AttributeDict(root=Path("data"), seen=collections.defaultdict(list, a=[1])),
+        "optimizer_states": [{"state": {0: {"exp_avg": torch.ones(2, 2)}}}],
+    },
+    "any-name": lambda state: {"net": state, "model": {"depth": 1}, "accuracy": torch.tensor(0.9)},
+    "own-class": lambda state: {"state_dict": state, "recipe": (vars(made := Recipe()).update(a=1), made)},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "zipped"), [*((kind, True) for kind in CHECKPOINTS), ("timm", False), ("numpy", False)]
+)
+def test_a_training_checkpoint_gives_its_weights(tmp_path, kind, zipped):
+    state = timm.create_model(SMALL, num_classes=0).state_dict()
+    torch.save(CHECKPOINTS[kind](state), tmp_path / "last.ckpt", _use_new_zipfile_serialization=zipped)
+    loaded = backbone(weights=str(tmp_path / "last.ckpt")).body.state_dict()
+    torch.testing.assert_close(loaded, state, rtol=0, atol=0)
+
+
+def test_a_checkpoint_of_two_networks_is_not_guessed_at(tmp_path):
+    state = timm.create_model(SMALL).state_dict()
+    torch.save({"student": state, "teacher": state}, tmp_path / "both.pth")
+    with pytest.raises(UserError, match=r"under both 'student\.' and 'teacher\.'"):
+        backbone(weights=str(tmp_path / "both.pth"))
+
+
+def test_a_call_beside_the_weights_is_not_made(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return shutil.copy, (__file__, str(tmp_path / "ran"))
+
+    torch.save({"state_dict": timm.create_model(SMALL).state_dict(), "x": Payload()}, tmp_path / "w.pth")
+    backbone(weights=str(tmp_path / "w.pth"))
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_weights_file_cannot_run_code(tmp_path):

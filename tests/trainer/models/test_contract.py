@@ -1,22 +1,32 @@
 """What the loop, the evaluator and the exporter rely on, checked for every model and its variants."""
 
+import threading
+from contextlib import closing
+from typing import Literal, get_args, get_origin
+
 import pytest
 import torch
 
+from conceptry_utils.errors import Interrupted, UserError
 from shards.batch import Batch
 from shards.manifest import FeatureInfo
 from shards.source import Concept
 from tests.running import assert_identical_runs, job, run, run_on_ranks, weight_gap
-from trainer.config.loading import load_config
-from trainer.models.annotations import Annotations
+from trainer.config.changes import FREE_KEYS, flat
+from trainer.config.loading import config_keys, load_config
+from trainer.distributed.ranks import Ranks
+from trainer.models.annotations import Annotations, FittedHead
 from trainer.models.base import Encoding, Intervention, Step
-from trainer.models.codebook import book_entries
 from trainer.models.criterion import Criterion
+from trainer.models.idle import Conditions
 from trainer.models.network import Network, NetworkConfig
 from trainer.models.registry import BUILT_IN
-from trainer.models.task import ConceptSpace, Task
+from trainer.models.task import Task
 from trainer.runs.weights import load_model, save_model
 from trainer.shipped import CONFIGS
+from trainer.training.idle import refuse_idle_keys
+from trainer.training.optimizer import Schedule
+from trainer.training.setup import build_engine, build_network
 
 PRESETS = {path.stem.removeprefix("digits-"): (path.stem, {}) for path in sorted(CONFIGS.glob("digits-*"))}
 VARIANTS = PRESETS | {
@@ -44,7 +54,7 @@ KINDS = {"binary": ("binary",) * 4, "mixed": ("binary", "graded", "continuous", 
 class Case:
     """A model on cached features, with a batch that has soft and unknown concepts."""
 
-    def __init__(self, variant, kinds):
+    def __init__(self, variant, kinds, known_share=0.8):
         torch.manual_seed(0)
         self.binary = torch.tensor([kind == "binary" for kind in kinds])
         concepts = torch.where(self.binary, torch.rand(ROWS, 4).round(), torch.randint(40, 60, (ROWS, 4)))
@@ -55,13 +65,13 @@ class Case:
             concept_mean=concepts.mean(0).tolist(),
             concept_std=concepts.std(0).tolist(),
             class_counts=[ROWS // CLASSES] * CLASSES,
+            known_share=known_share,
         )
-        known, ids = torch.rand(ROWS, 4) < 0.8, torch.arange(ROWS)
+        known, ids = torch.rand(ROWS, 4) < known_share, torch.arange(ROWS)
         self.batch = Batch(torch.randn(ROWS, WIDTH), concepts * known, known, ids % CLASSES, ids)
         self.truth = Intervention(known, self.batch.concepts)
-        training = Annotations(*self.batch[1:4])
-        vectors, _ = book_entries(ConceptSpace(self.task), training)
-        self.task = self.task.model_copy(update={"concept_vectors": len(vectors)})
+        # Five times over, so that a book may hold the vectors.
+        self.training = training = Annotations(*(torch.cat([part] * 5) for part in self.batch[1:4]))
         config = load_config(*VARIANTS[variant])
         features = FeatureInfo(
             width=WIDTH,
@@ -245,6 +255,106 @@ def test_an_exported_model_takes_any_batch_size(variant):
     torch.testing.assert_close(exported, case.outputs(slice(5)))
 
 
+# Each value that makes other keys idle, beside those that the variants have.
+SETTINGS = {name: (name, {}) for name in VARIANTS} | {
+    "cbm-sparse": ("cbm-sequential", {"model.head_concepts": 1, "model.concept_epochs": 10}),
+    "cbm-deep": ("cbm", {"model.head_layers": 2}),
+    "crbm-sparse": ("crbm", {"model.head_concepts": 1, "model.fitted_head": True}),
+    "crbm-no-residual": ("crbm", {"model.residual_size": 0}),
+    "codebook-sparse": ("codebook", {"model.head_concepts": 1}),
+    "codebook-no-residual": ("codebook", {"model.residual_size": 0}),
+    "codebook-no-residual-no-gaps": ("codebook", {"model.residual_size": 0}),
+    "eecbm-no-energy-loss": ("eecbm", {"model.lambda_e": 0}),
+    "cem-no-concept-loss": ("cem", {"model.lambda_c": 0}),
+}
+TRAIN_KEYS = {
+    "train.lr": [0.02],
+    "train.head_lr": [0.5],
+    "train.weight_decay": [0.1],
+    "train.class_weights": [[1, 2, 3]],
+    "train.concept_weights": [[1, 2, 3, 4]],
+}
+# SGD, because Adam would undo a loss weight but for its ε.
+FEW_STEPS = {"train.optimizer": "sgd", "train.lr": 0.05, "train.epochs": 3, "train.batch_size": ROWS}
+
+
+def other_values(field, value):
+    """Every other choice, or another number. A whole one is small, so that a bound is felt."""
+    if get_origin(field.annotation) is Literal:
+        return [choice for choice in get_args(field.annotation) if choice != value]
+    kinds = get_args(field.annotation) or (field.annotation,)
+    if bool in kinds:
+        return [not value]
+    if int in kinds:
+        least = max([1, *(getattr(bound, "ge", 1) for bound in field.metadata)])
+        return [least + (value == least)]
+    assert float in kinds, f"teach this test to vary {field}"
+    return [0.01 if value is None else 0.4 * value or 0.3]
+
+
+def after_training(case, config, network_config):
+    """The weights and all the outputs, after a step for each epoch."""
+    ranks = Ranks(torch.device("cpu"))
+    network = build_network(config, network_config, ranks)
+    model, train = network.model, config.train
+    model.fit_annotations(case.training, Criterion(case.task, train.class_weights, train.concept_weights))
+    model.prepare_kernels(ranks.device)
+    schedule = Schedule(train, train.epochs, model.encoder_epochs)
+    with closing(build_engine(config, ranks, network)) as engine:
+        for step in range(train.epochs):  # numbered as late steps, by which IntCEM's rollouts have grown
+            engine.step([case.batch], 1000 + step, schedule.rates(step))
+    if model.calibration_split:
+        with torch.no_grad():
+            model.calibrate(network.eval().encode(case.batch.inputs), Annotations(*case.batch[1:4]))
+    return torch.cat([part.flatten() for part in (case.outputs(network=network), *model.parameters())])
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_every_key_either_acts_or_is_refused(setting, monkeypatch):
+    monkeypatch.setattr(FittedHead, "ITERATIONS", 3)
+    (variant, more), no_gaps = SETTINGS[setting], setting.endswith("no-gaps")
+    case = Case(variant, KINDS["binary"], known_share=1 if no_gaps else 0.8)
+    preset, keys = VARIANTS[variant][0], VARIANTS[variant][1] | more | FEW_STEPS
+    if variant.startswith("codebook"):  # the preset's is too slight to show after so few iterations
+        keys |= {"model.head_penalty": 1}
+    if variant.startswith("eecbm"):  # nothing to compile
+        keys |= {"model.langevin.backend": "reference", "model.langevin.steps": 3}
+
+    def outcome(change):
+        """Whether the change is refused, and what training gives if it can run."""
+        try:
+            config = load_config(preset, keys | change)
+            network_config = case.network.config.model_copy(update={"model": config.model})
+            result = after_training(case, config, network_config)
+        except UserError:
+            return True, None
+        try:
+            refuse_idle_keys(config, network_config, Conditions(on_gpu=False, all_known=no_gaps))
+        except UserError as error:
+            return any(
+                f"{key}=" in line.split()[0] for key in change for line in str(error).splitlines()
+            ), result
+        return False, result
+
+    values, (_, before) = flat(load_config(preset, keys)), outcome({})
+    assert before.equal(outcome({})[1])
+    changes = TRAIN_KEYS | {
+        key: other_values(field, values[key])
+        for key, field in config_keys(values["model.name"]).items()
+        if key.startswith("model.") and key not in ("model.name", *FREE_KEYS)
+    }
+    ignored, wrongly_refused = [], []
+    for key, others in changes.items():
+        outcomes = [outcome({key: other}) for other in others]
+        unmoved = [not refused and after.equal(before) for refused, after in outcomes]
+        # `auto` is one of the other choices, and naming that one states what is so.
+        if sum(unmoved) > (values[key] == "auto" or "none" in others):
+            ignored.append(key)
+        if any(refused and after is not None and not after.equal(before) for refused, after in outcomes):
+            wrongly_refused.append(key)
+    assert (ignored, wrongly_refused) == ([], [])
+
+
 # Whole runs are slow, so of the variants only those with state or weights of their own kind take part.
 TRAINED = [*BUILT_IN, "codebook-class-branch", "eecbm-sealed", "crbm-club", "crbm-iternorm"]
 # Four steps an epoch, so five cross a validation.
@@ -281,9 +391,13 @@ def on_two_ranks(digits, tmp_path_factory):
 @pytest.mark.parametrize("variant", TRAINED)
 @pytest.mark.slow
 def test_a_resumed_run_is_identical(variant, digits, alone, tmp_path):
-    assert run(*short_job(variant, digits, tmp_path, {"train.max_steps": 3})).metrics()["steps"] == 3
+    stop = threading.Event()
+    stop.set()  # a run takes one step before it heeds this
+    for _ in range(2):
+        with pytest.raises(Interrupted):
+            run(*short_job(variant, digits, tmp_path), stop=stop)
     resumed = run(*short_job(variant, digits, tmp_path))
-    assert [start["step"] for start in resumed.record()["starts"]] == [0, 3]
+    assert [start["step"] for start in resumed.record()["starts"]] == [0, 1, 2]
     assert_identical_runs(tmp_path, alone / variant)
 
 

@@ -50,7 +50,8 @@ CASES = {
 OFFLOAD = {"train.zero.offload_optimizer": True}
 LAYOUTS = {
     "ddp": {},
-    **{name: {"train.strategy": name, "train.zero.persistence_threshold": 0} for name in ZERO},
+    **{name: {"train.strategy": name} for name in ("zero1", "zero2")},
+    "zero3": {"train.strategy": "zero3", "train.zero.persistence_threshold": 0},
     "zero2-offload": {"train.strategy": "zero2"} | OFFLOAD,
     "zero3-offload": {"train.strategy": "zero3", "train.zero.offload_parameters": True} | OFFLOAD,
 }
