@@ -91,7 +91,7 @@ def reunited(labels: Sequence[int], drawn: Sequence[str], groups: Sequence[Hasha
     for position, group in enumerate(groups):
         members[group].append(position)
     dealt: dict[str, list[list[int]]] = {split: [] for split in dict.fromkeys(["train", *sorted(set(drawn))])}
-    divided = []
+    divided: list[list[int]] = []
     for unit in members.values():
         found = {drawn[position] for position in unit}
         (divided if len(found) > 1 else dealt[found.pop()]).append(unit)
