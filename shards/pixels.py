@@ -40,7 +40,7 @@ _TURNS = {  # by EXIF orientation
 # A PIL image in mode L or RGB; or float32 pixels, (H, W) or (H, W, 3), with 1.0 as white.
 Pixels = Image.Image | NDArray[np.float32]
 Range = tuple[float, float]  # the stored values that are black and white
-TWELVE_BITS, FOURTEEN_BITS, SIXTEEN_BITS = 4095, 16383, 65535
+TWELVE_BITS, SIXTEEN_BITS = 4095, 65535
 
 
 class BadImage(UserError):
@@ -232,11 +232,6 @@ def windowed(values: NDArray[Any], pixel_range: Range, *, inverted: bool = False
     black, white = pixel_range[::-1] if inverted else pixel_range
     shares = (values.astype(np.float32) - np.float32(black)) / np.float32(white - black)
     return from_array(np.rint(shares.clip(0, 1) * 255).astype(np.uint8))
-
-
-def looks_wrong(lowest: int, highest: int, dark: int) -> bool:
-    """Whether reading these values as 0 to 65,535 would clip them, or leave them nearly black."""
-    return lowest < 0 or highest > SIXTEEN_BITS or 0 < highest <= dark
 
 
 def from_array(array: NDArray[Any]) -> Pixels:

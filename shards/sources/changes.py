@@ -65,7 +65,7 @@ class Changes:
                     erased |= np.isnan(now) & ~np.isnan(was)
                     changed |= np.isnan(now) != np.isnan(was)
             if not before or not after:
-                changed = ~np.isnan(list((before or after).values())).all(0)
+                changed[:] = ~np.isnan(list((before or after).values())).all(0)
             yield Change(name, changed, erased, "removed" if not after else "new" if not before else "")
 
     def refuse_erasure(self) -> None:

@@ -55,7 +55,7 @@ def read_webdataset(
             f"Found no WebDataset samples at {path}. Give a tar, or a folder of tars, whose members are "
             "named like 0001.jpg, 0001.cls and 0001.json." + "".join(f"\n  {line}" for line in problems[:5])
         )
-    if record := next((record for record in records if record.unread), None):
+    for record in (record for record in records if record.unread):
         extension = f".{record.unread[0]}"
         raise UserError(
             f"{record.origin} has a member {extension}, which is no image, label (.cls) or concepts (.json, "

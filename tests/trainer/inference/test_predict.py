@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import typer
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -26,6 +27,7 @@ WITHOUT_CONCEPTRY = """
 import sys
 sys.modules.update(dict.fromkeys(["conceptry", "shards", "trainer", "tune", "timm", "torchvision"]))
 import torch
+import typer
 for folder in sys.argv[1:]:
     model = torch.export.load(f"{folder}/model.pt2").module()
     inputs = torch.load(f"{folder}/inputs.pt")
@@ -109,18 +111,22 @@ def test_an_unreadable_image_costs_only_its_own_prediction(runs, pictures, tmp_p
     assert (prediction["class"], prediction["probabilities"]) == (expected.label, expected.probabilities)
 
 
-def test_a_folder_gives_every_kind_of_image_and_names_what_it_skips(runs, pictures, tmp_path, capsys, caplog):
+def test_a_folder_gives_every_kind_of_image_and_refuses_the_rest_by_name(runs, pictures, tmp_path, capsys):
     image = Image.open(pictures[0])
     image.save(tmp_path / "a.jfif", "JPEG")
     np.save(tmp_path / "b.npy", np.asarray(image, np.float32) / 255)
-    (tmp_path / "c.heic").touch()
-    predict(runs["images"].path, [tmp_path], as_json=True)
-    found = json.loads(capsys.readouterr().out)["predictions"]
-    assert [one["image"] for one in found] == [str(tmp_path / name) for name in ("a.jfif", "b.npy")]
+    image.save(tmp_path / "c", "TGA")
+    for name in ("d.heic", "README.md", "Thumbs.db"):
+        (tmp_path / name).touch()
+    Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 16).save(tmp_path / "e.png")
+    with pytest.raises(typer.Exit):
+        predict(runs["images"].path, [tmp_path], as_json=True)
+    found, (unread, deep) = json.loads(capsys.readouterr().out).values()
+    assert [row["image"] for row in found] == [str(tmp_path / name) for name in ("a.jfif", "b.npy", "c")]
+    assert "d.heic cannot be read as an image" in unread["error"]
+    assert "would leave it dark" in deep["error"]
     expected = api.load(runs["images"].path).predict(pictures[0]).probabilities
     assert found[1]["probabilities"] == pytest.approx(expected, abs=1e-5)
-    assert "Skipping 1 file(s)" in caplog.text
-    assert ".heic" in caplog.text
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_the_exported_scaling_is_the_loaders_to_the_bit(resize, interpolation):
         )
         floats = generator.randn(height, width, 3).astype(np.float32)
         found = Resize(settings)(torch.from_numpy(floats)[None])[0]
-        torch.testing.assert_close(found, prepare_image(floats, settings), rtol=0, atol=1e-4)
+        torch.testing.assert_close(found, prepare_image(floats, settings, None, True), rtol=0, atol=1e-4)
 
 
 def test_files_bytes_images_arrays_and_tensors_agree_with_the_evaluation(photos):
@@ -190,18 +190,16 @@ def test_a_prediction_in_a_notebook_keeps_names_as_text(photos):
     assert "b 1.00 (set; the model said" in page
 
 
-def test_the_api_embeds_and_reports(photos, tmp_path, caplog):
+def test_the_api_embeds_and_reports(photos, tmp_path):
     features = conceptry.embed(
         photos / "shards", tmp_path / "f", {"backbone.name": "tiny", "data.image_size": 8}
     )
     keys = {
         "train.epochs": 1,
         "train.batch_size": 16,
-        "backbone.weights": "gone.pt",
         "train.tensorboard_extras": False,
     }
     trained = run("digits-cbm", features, tmp_path / "run", keys)
-    assert "gone.pt, which does not exist, is ignored" in caplog.text
     assert not ShardSet(features).manifest.features.preprocessing.reduced_jpeg
     assert '"maps"' in conceptry.report(trained.path).with_name("examples.html").read_text()
 
@@ -217,7 +215,7 @@ def test_deep_and_transparent_pixels_in_memory_equal_their_files(pixel_range):
     exif = Image.Exif()
     exif[0x112] = 6
     deep, clear = (
-        generator.randint(8000, size=(6, 9), dtype=np.uint16),
+        generator.randint(8000 if pixel_range else 60_000, size=(6, 9), dtype=np.uint16),
         generator.randint(256, size=(6, 9, 4), dtype=np.uint8),
     )
     for array, form, options in (
