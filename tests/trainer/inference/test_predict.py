@@ -27,7 +27,6 @@ WITHOUT_CONCEPTRY = """
 import sys
 sys.modules.update(dict.fromkeys(["conceptry", "shards", "trainer", "tune", "timm", "torchvision"]))
 import torch
-import typer
 for folder in sys.argv[1:]:
     model = torch.export.load(f"{folder}/model.pt2").module()
     inputs = torch.load(f"{folder}/inputs.pt")
