@@ -69,7 +69,8 @@ class Space:
                 yield variant, dict(zip(grids, values, strict=True))
 
     def config(self, setting: Setting, seed: int = 0, folder: str = "unset") -> Config:
-        values = self._layers(setting.variant, setting.values) | {"run.seed": seed, "run.dir": folder}
+        values = self._layers(setting.variant, setting.values)
+        values |= {"run.seed": seed, "run.dir": folder}
         try:
             foreign: set[str] = set()
             if len(self.models) > 1:

@@ -72,7 +72,8 @@ def states_what_is_so(config: Config, key: str, idle: Idle) -> bool:
 
 def idle_in_network(config: Config, network_config: NetworkConfig, keys: Collection[str]) -> dict[str, Idle]:
     """Builds or reads a network only if one of `keys` depends on it."""
-    idle, asked = {}, set(keys)
+    idle: dict[str, Idle] = {}
+    asked = set(keys)
     of_layers = set() if config.model.name in BUILT_IN else {"train.head_lr"}
     if network_config.features is None:
         of_layers |= {*_BATCH_NORM_KEYS, "train.decay_embeddings"}

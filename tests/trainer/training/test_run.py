@@ -19,7 +19,7 @@ from conceptry_utils.errors import Diverged, Interrupted, UserError
 from shards.reader import ShardSet, Split
 from shards.sources.digits import read_digits
 from shards.writer import write_shards
-from tests.running import assert_identical_runs, final_state, run, weight_gap
+from tests.running import assert_identical_runs, run, weight_gap
 from trainer.config.documents import flatten
 from trainer.config.loading import load_config
 from trainer.inference.embed import embed
@@ -279,10 +279,11 @@ def test_a_hook_can_end_the_run(digits, tmp_path):
 
 def test_sequential_training_moves_the_concepts_and_then_the_head(digits, tmp_path):
     settings = {"model.mode": "sequential", "model.concept_epochs": 1, "train.epochs": 2}
-    states = [
-        final_state(run("digits-cbm", digits, tmp_path, settings | {"train.max_steps": steps}).path)
-        for steps in (1, EPOCH, 2 * EPOCH)
-    ]
+    saves = {"train.checkpoint_every": EPOCH // 2, "train.keep_checkpoints": 4}
+    last, _, between_stages, early = checkpoint_paths(
+        run("digits-cbm", digits, tmp_path, settings | saves).checkpoints
+    )
+    states = [load_file(path) for path in (early, between_stages, last)]
 
     def moved(name):
         return [not states[at][f"network/{name}"].equal(states[at + 1][f"network/{name}"]) for at in (0, 1)]
