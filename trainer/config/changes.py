@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.config.documents import flatten
-from trainer.config.loading import build_config, load_config, preset_names
+from trainer.config.loading import build_config, config_keys, load_config, preset_names
 from trainer.config.request import Request
 from trainer.config.schema import Config
 from trainer.models.registry import short_model_name
@@ -54,10 +54,13 @@ def settled_values(stored: Mapping[str, Any], began: Request | None, new: Config
 
 def _fits_another_preset(stored: Mapping[str, Any], named: Config) -> bool:
     """Tells that a run which does not record its preset began with another than that of `named`."""
+    keys = config_keys(named.model.name)
 
-    def misfits(config: Config) -> int:
+    def misfits(config: Config) -> tuple[int, int]:
+        """In a tie, a stored value that is no default weighs more, since some preset chose it."""
         values = flat(config)
-        return sum(values[key] != value for key, value in stored.items())
+        unfit = [key for key, value in stored.items() if values[key] != value]
+        return len(unfit), sum(stored[key] != keys[key].default for key in unfit)
 
     presets, least = map(load_config, preset_names()), misfits(named)
     return any(misfits(preset) < least for preset in presets if preset.model.name == named.model.name)

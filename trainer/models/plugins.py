@@ -89,8 +89,8 @@ def module_roots(module: str, *, in_working_folder: bool = False) -> list[Path]:
     with patched(sys, path=[entry for entry in sys.path if Path(entry).resolve() not in skipped]):
         for finder in sys.meta_path:
             if spec := finder.find_spec(module.partition(".")[0], None):
-                places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-                return [Path(str(place)).absolute().parent for place in places]
+                files = [spec.origin] if spec.origin and spec.has_location else []
+                return [Path(place).absolute().parent for place in spec.submodule_search_locations or files]
     return []
 
 

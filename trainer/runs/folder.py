@@ -119,8 +119,6 @@ class RunFolder:
             log.info("The run keeps %s, with which it began.", listed)
         return settled
 
-    kept_values = settled_values
-
     @property
     def _has_progress(self) -> bool:
         return self.record_file.exists() and bool(

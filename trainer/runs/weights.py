@@ -91,9 +91,9 @@ def reload_model(path: Path, model_name: str, device: torch.device) -> Network:
 
 
 @contextmanager
-def from_cache_only(backbone: str) -> Iterator[None]:
+def from_cache_only(*backbones: str) -> Iterator[None]:
     """A stored name may point at anybody's repository, unless it is one of timm's own."""
-    if ":" not in backbone or code_is_trusted():
+    if code_is_trusted() or not any(":" in name for name in backbones):
         yield
         return
     from huggingface_hub import constants
@@ -130,8 +130,9 @@ def _admitted(name: str, digests: Mapping[str, str] | None, folder: Path, may_be
 
 def _network(blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Network:
     config = NetworkConfig.model_validate(blueprint)
-    names = [config.backbone and config.backbone.name, config.timm and config.timm.architecture]
-    with torch.random.fork_rng(devices=[]), from_cache_only(" ".join(filter(None, names))):
+    backbone = config.backbone.name if config.backbone else ""
+    architecture = (config.timm.architecture if config.timm else None) or ""
+    with torch.random.fork_rng(devices=[]), from_cache_only(backbone, architecture):
         network = Network(config)
     network.load_state_dict(weights)
     return network
