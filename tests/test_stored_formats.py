@@ -10,9 +10,12 @@ import pytest
 from sklearn.datasets import load_digits
 
 import conceptry
+from conceptry_utils.errors import UserError
 from shards.reader import ShardSet
 from tests.running import CONCEPTRY, OFFLINE, require
 from tests.tools.make_baseline_fixture import BASELINES
+from tests.tools.make_codebook_fixture import BOOKS
+from tests.tools.make_codebook_fixture import KEYS as CODEBOOK_KEYS
 from tests.tools.make_fixtures import FIXTURES, LENGTHENED, PLACE, RUNS, SMALL
 from tests.tune.searches import rows
 from trainer.config.changes import differences, flat, settled_values, with_values
@@ -20,9 +23,11 @@ from trainer.config.documents import flatten
 from trainer.config.loading import build_config, load_config
 from trainer.config.stored import migrated
 from trainer.evaluation.evaluate import evaluate
+from trainer.inference.export import export
 from trainer.report.page import write_report
 from trainer.report.sources import gather
 from trainer.runs.folder import RunFolder
+from trainer.runs.old_books import refuse_individuals
 from tune.spec import load_spec
 
 
@@ -143,3 +148,31 @@ def test_an_audit_of_version_1_is_reported_where_it_cannot_be_repeated(tmp_path)
 def test_a_config_of_version_1_trains_the_same_model_in_a_new_folder(tmp_path):
     config = load_config(unpacked("version-1-baselines", tmp_path) / "ecbm/config.yaml", {"run.dir": "new"})
     assert (config.model.form, config.data.reduced_jpeg) == ("simplified", True)
+
+
+@pytest.mark.parametrize("name", BOOKS)
+def test_a_book_of_version_2_scores_and_resumes_as_it_did(tmp_path, name, monkeypatch):
+    monkeypatch.chdir(stored := unpacked("version-2-codebook", tmp_path))
+    assert evaluate(name)["task_loss"] == pytest.approx(
+        RunFolder(name).metrics()["test"]["task_loss"], abs=1e-5
+    )
+    keys = CODEBOOK_KEYS | {"data.concepts": BOOKS[name], "run.dir": name, "train.max_steps": 8}
+    metrics = conceptry.train("digits-codebook", keys)
+    assert metrics["test"]["task_loss"] == pytest.approx(expected(stored)[name], abs=1e-4)
+
+
+def test_a_book_of_version_2_is_passed_on_only_if_it_holds_no_individual(tmp_path, monkeypatch):
+    def check(name):
+        refuse_individuals(RunFolder(name), RunFolder(name).network())
+
+    monkeypatch.chdir(unpacked("version-2-codebook", tmp_path))
+    with pytest.raises(UserError, match=r"conceptry train rare/config.yaml train.init_from=rare run.dir=NEW"):
+        export("rare", tmp_path / "export")
+    conceptry.train("rare/config.yaml", {"train.init_from": "rare", "run.dir": "new"})
+    assert len(RunFolder("new").network().model.book) == 0 < len(RunFolder("rare").network().model.book)
+    for name in ("new", "by-class", "common"):
+        check(name)
+    shutil.rmtree("features")
+    check("common")
+    with pytest.raises(UserError, match="may hold concept vectors"):
+        check("by-class")

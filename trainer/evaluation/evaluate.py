@@ -23,7 +23,7 @@ from trainer.evaluation.encoded import encode_split
 from trainer.evaluation.reference import Reference
 from trainer.evaluation.results import AuditedData, RunAudit
 from trainer.evaluation.scores import own_reference, predict_split
-from trainer.runs.data import image_split, open_shards, training_annotations
+from trainer.runs.data import image_split, open_shards, require_same_scoring, training_annotations
 from trainer.runs.extractor import load_whole_network
 from trainer.runs.folder import RunFolder
 from trainer.runs.splits import as_scored, in_fold
@@ -84,8 +84,9 @@ def audit_run(
     if ranks.is_main and not folder.finished:
         log.warning("The run in %s has not finished: these are its best weights so far.", folder.path)
     (shards, unseen), task = _scored(folder, split, data), network.config.task
-    if data is not None:
+    if not _is_own(folder, shards.manifest.fingerprint):
         require_same_scale(network.config.pixel_scale, shards)
+        require_same_scoring(task, shards)
     values = {name: subgroup_values(shards.split(split), name) for name in extras.by}
     images = image_split(shards, split) if extras.corrupt else None
     workers = ranks.loader_workers(None, images=network.backbone is not None)

@@ -14,7 +14,7 @@ from shards.batch import Batch
 from shards.source import UNLABELLED
 from trainer.models.annotations import HEAD_PENALTY, Annotations, FittedHead
 from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
-from trainer.models.book import class_cells, concept_vectors
+from trainer.models.book import LEAST_SHARED, class_cells, concept_vectors
 from trainer.models.criterion import Criterion, all_known_on_cpu
 from trainer.models.idle import NO_HEAD_RATE, SPARSE_PENALTY, Conditions, Idle
 from trainer.models.layers import MOST_UNITS, mlp
@@ -150,6 +150,7 @@ class Codebook(ConceptModel):
     prior: Tensor  # (V + 1,) log frequencies
     independent: Tensor  # (V + 1,) log frequencies if concepts were independent; 0 for the outside
     typical: Tensor  # (K,) the logits of the concepts' rates, from which training starts
+    biases: Tensor  # (V,) d
     answers: Tensor  # (V, classes) the head's probabilities for each vector
     whitening: Tensor | None
     screened: Tensor  # (1,) 0 for a book from before `concept_vectors` had its rule
@@ -190,7 +191,7 @@ class Codebook(ConceptModel):
         self.register_buffer("independent", zeros(size + 1))
         if hasattr(self, "biases"):
             del self.biases
-        # d. DDP and ZeRO cannot train an empty parameter.
+        # DDP and ZeRO cannot train an empty parameter.
         self.biases = nn.Parameter(zeros(size)) if size else nn.Buffer(zeros(0))
 
     def _make_room(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -223,7 +224,9 @@ class Codebook(ConceptModel):
         )
         # After `train.init_from`, the concept layer has learnt along the axes that are there.
         if self.whitening is not None and self.whitening.equal(torch.eye(len(self.whitening))):
-            self.whitening.copy_(_whitening(book, self.concepts.binary))
+            # The axes of only a few vectors would give those vectors away.
+            many = len(commonest := vectors[: self.most_vectors]) >= LEAST_SHARED * self.concepts.count
+            self.whitening.copy_(_whitening(commonest if many else book, self.concepts.binary))
 
     def encode(self, features: Tensor) -> Encoding:
         return self._encode(features)[0]

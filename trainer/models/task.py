@@ -21,6 +21,7 @@ class Task(Frozen):
     known_share: float = 1.0  # of the concept cells
     categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
     labelled_by: str | None = None  # the model that scored them, if they are phrases
+    scoring_recipe: str | None = None  # of that annotation, whose training split set the scores' scale
 
     @property
     def attributes(self) -> list[Attribute]:

@@ -77,6 +77,7 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         known_share=float(split.known.mean(0)[columns].mean()),
         categorical=tuple(name for name in exclusive if name not in divided),
         labelled_by=manifest.labelled_by(manifest.concepts[column] for column in columns),
+        scoring_recipe=manifest.annotator and manifest.annotator.recipe,
     )
     features, timm = manifest.features, None
     if features is None:
@@ -166,6 +167,17 @@ def require_same_inputs(network_config: NetworkConfig, manifest: Manifest, locat
         raise UserError(
             f"The model's features and those in {location} differ in how JPEGs were decoded. Make them with "
             f"`conceptry embed` {'and' if trained.preprocessing.reduced_jpeg else 'but no'} --reduced-jpeg."
+        )
+
+
+def require_same_scoring(task: Task, shards: ShardSet) -> None:
+    """For other shards than the model's. A phrase's score is relative to the images annotated with it."""
+    annotator = shards.manifest.annotator
+    if task.labelled_by and annotator and annotator.recipe != task.scoring_recipe:
+        raise UserError(
+            f"{shards.location} was annotated apart from the model's data, so its scores have another scale. "
+            "Shard those images as the test split of the training data, annotate that, and train on it. "
+            "`conceptry predict --out` needs no annotation."
         )
 
 

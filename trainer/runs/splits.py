@@ -4,12 +4,10 @@ import copy
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from conceptry_utils.errors import UserError
 from shards.reader import ShardSet, Split
-from shards.sources.splits import draw_folds, natural_order
+from shards.sources.splits import draw_folds, joined_groups, natural_order
 from trainer.config.schema import Config
 from trainer.metrics.statistics import seeded_rows
 
@@ -79,11 +77,8 @@ def _with_copies_together(pool: Split, folds: NDArray[np.int64]) -> NDArray[np.i
     digests = pool.records["digest"]
     if not digests.all() or len(np.unique(digests)) == len(pool):
         return folds
-    keys = [digests, *([list(pool.columns["group"])] if "group" in pool.columns else [])]
-    firsts = [np.take(*np.unique(key, return_index=True, return_inverse=True)[1:]) for key in keys]
-    samples = np.tile(np.arange(len(pool)), len(keys))
-    links = coo_array((np.ones(len(samples)), (samples, np.concatenate(firsts))), shape=(len(pool),) * 2)
-    units = connected_components(links, directed=False)[1]
+    groups = [name or None for name in pool.columns.get("group") or [""] * len(pool)]
+    units = np.array(joined_groups(digests.tolist(), groups))
     folds, sizes = folds.copy(), np.bincount(folds)
     order = units.argsort(kind="stable")
     for members in np.split(order, np.flatnonzero(np.diff(units[order])) + 1):

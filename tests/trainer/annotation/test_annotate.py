@@ -310,3 +310,20 @@ def test_ranks_take_up_a_stopped_job_and_write_what_one_process_does(annotated, 
     assert "rank 0's share, of 2" in printed.stderr
     assert printed.stdout.count("holds 4 concepts for 120 images") == 1
     assert ShardSet(tmp_path / "out").manifest.splits == whole.manifest.splits
+
+
+def test_shards_that_were_annotated_apart_are_not_scored_on_another_scale(annotated, shards, tmp_path):
+    split = ShardSet(shards).split("train")
+    samples = [
+        api.Sample(name, data, label, np.zeros(0, np.float32), "test")
+        for name, data, label in zip(
+            split.names, split.payloads(np.arange(len(split))), split.labels.tolist(), strict=True
+        )
+    ]
+    samples[0] = replace(samples[0], image=np.zeros((8, 8, 3), np.uint8))
+    api.write_shards(api.Source("other", [], split.manifest.classes, samples), tmp_path / "other")
+    trained = run(
+        "digits-cbm", annotated().location, tmp_path / "run", {"train.batch_size": 8, "train.max_steps": 1}
+    )
+    with pytest.raises(UserError, match="annotated apart"):
+        api.evaluate(trained.path, data=annotated(data=tmp_path / "other", out="apart").location)

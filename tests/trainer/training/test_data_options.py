@@ -146,7 +146,12 @@ def test_an_external_test_set_is_checked_against_training_by_content(worded, fea
 def test_another_runs_weights_follow_the_names(worded, tmp_path, model, caplog):
     """With concepts and classes in reverse and a class added, the old classes get the same logits."""
     caplog.set_level(logging.INFO)
-    trained = run(f"digits-{model}", worded, tmp_path, BRIEF)
+    trained = run(
+        f"digits-{model}",
+        worded,
+        tmp_path,
+        BRIEF | ({"model.concept_epochs": 0} if model == "probcbm" else {}),
+    )
     before = trained.network()
     task = before.config.task
     turned = {key: getattr(task, key)[::-1] for key in ("concepts", "concept_mean", "concept_std")}
