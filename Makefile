@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m compileall -q conceptry conceptry_utils shards trainer tune
+	$(BIN)/python -m compileall -q conceptry shards trainer tune
 
 quick: lint
 	$(PYTEST) -m 'not slow'

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.urls import without_secrets
-from shards.index import Index, Names
-from shards.manifest import MANIFEST_NAME, Manifest
-from shards.pixels import for_display, load_image
-from shards.source import UNLABELLED
-from shards.store import REMEDY, LocalStore, Span, Store
+from conceptry.shards.format.index import Index, Names
+from conceptry.shards.format.manifest import MANIFEST_NAME, Manifest
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.images.pixels import for_display, load_image
+from conceptry.shards.loading.store import REMEDY, LocalStore, Span, Store
+from conceptry.utils.errors import UserError
+from conceptry.utils.urls import without_secrets
 
 _FAULTS_SHOWN = 20
 _BY_SAMPLE = ("records", "shard_numbers", "labels", "known", "concepts")
@@ -161,7 +161,7 @@ class ShardSet:
 def _open_store(location: str) -> Store:
     location = without_secrets(location).removeprefix("file://").removesuffix(f"/{MANIFEST_NAME}")
     if "://" in location:
-        from shards.remote import RemoteStore
+        from conceptry.shards.loading.remote import RemoteStore
 
         return RemoteStore(location.rstrip("/"))
     return LocalStore(Path(location).expanduser().resolve())

@@ -98,7 +98,7 @@ status=75
 if [[ -z $out_of_time$terminated ]]; then
   (trap '' USR1 TERM; exec tee "$notes/printed" <"$notes/output") &
   copier=$!
-  srun "${layout[@]}" --kill-on-bad-exit=1 bash -c "$rank" rank "$python" -P -m trainer train "$@" \
+  srun "${layout[@]}" --kill-on-bad-exit=1 bash -c "$rank" rank "$python" -P -m conceptry train "$@" \
     >"$notes/output" &
   step=$!
   # A trapped signal cuts `wait` short.

@@ -55,7 +55,7 @@ export PYTHONUNBUFFERED=1
 
 status=75
 if [[ -z $out_of_time$terminated ]]; then
-  "$python" -P -m trainer search "$@" search.address=slurm &
+  "$python" -P -m conceptry search "$@" search.address=slurm &
   search=$!
   # A trapped signal cuts `wait` short.
   while kill -0 "$search" 2>/dev/null; do wait "$search" || true; done

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from conceptry_utils.process import collect_garbage_less_often
+from conceptry.utils.process import collect_garbage_less_often
 
 # Before torch loads: tests share few cores, and the thread count decides a sum's last bits.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -55,8 +55,8 @@ def _environment_restored():
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     """The digits as shards. Shared, so copy them before changing anything."""
-    from shards.sources.digits import read_digits
-    from shards.writer import write_shards
+    from conceptry.shards.sources.benchmarks.digits import read_digits
+    from conceptry.shards.writing.writer import write_shards
 
     folder = tmp_path_factory.mktemp("data") / "digits"
     write_shards(read_digits(), folder, workers=1, progress=False)
@@ -68,9 +68,9 @@ def worded(tmp_path_factory):
     """Half of the digits, with two categorical concepts around a binary one, gaps, and groups of three."""
     import numpy as np
 
-    from shards.source import Concept
-    from shards.sources.digits import read_digits
-    from shards.writer import write_shards
+    from conceptry.shards.format.source import Concept
+    from conceptry.shards.sources.benchmarks.digits import read_digits
+    from conceptry.shards.writing.writer import write_shards
 
     source, samples = read_digits(), []
     names = ["third::a", "third::b", "third::c", "loop", "size::low", "size::very_high"]

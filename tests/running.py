@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from conceptry_utils.launch import run_local_ranks
-from trainer.config.loading import load_config
-from trainer.runs.checkpoints import checkpoint_paths
-from trainer.training.run import train
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.runs.checkpoints import checkpoint_paths
+from conceptry.trainer.training.run import train
+from conceptry.utils.launch import run_local_ranks
 
 ROOT = Path(__file__).resolve().parent.parent
 CONCEPTRY = str(Path(sys.executable).with_name("conceptry"))

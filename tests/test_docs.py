@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from conceptry.trainer.config.changes import FREE_KEYS
 from tests.running import OFFLINE, ROOT, blocks, require
 from tests.tools import config_reference
-from trainer.config.changes import FREE_KEYS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -14,8 +14,7 @@ from tests.running import OFFLINE, ROOT, blocks, conceptry, require
 from tests.slurm.cluster import on_cluster
 from tests.tune.searches import rows, write_search
 
-SHIPPED = {"configs": "trainer/shipped_configs", "slurm": "trainer/shipped_slurm"}
-PACKAGES = ("conceptry", "conceptry_utils", "shards", "trainer", "tune")
+LINKED = ("shards", "trainer", "tune", "configs", "slurm")  # into conceptry/
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LOCAL = ["--no-deps", "--no-build-isolation", "--no-index"]
 
@@ -25,8 +24,10 @@ def source(tmp_path_factory):
     """A repository with what a clone would hold."""
     require("git")
     folder = tmp_path_factory.mktemp("source")
-    for name in (*PACKAGES, *SHIPPED):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("conceptry", *LINKED):
+        shutil.copytree(
+            ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     for words in (["init"], ["add", "."], ["commit", "--message", "source"]):
@@ -41,20 +42,21 @@ def site(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     subprocess.run([*PIP, "wheel", *LOCAL, f"git+{source.as_uri()}"], cwd=folder, check=True)
     (wheel,) = folder.glob("*.whl")
-    expected = {
-        f"{SHIPPED.get(name, name)}/{file.relative_to(source / name)}"
-        for name in (*PACKAGES, *SHIPPED)
+    files = [
+        file.relative_to(source)
+        for name in ("conceptry", *LINKED)
         for file in (source / name).rglob("*")
         if file.is_file()
-    }
-    assert expected - set(zipfile.ZipFile(wheel).namelist()) == set()
+    ]
+    expected = {str(file) if file.parts[0] == "conceptry" else f"conceptry/{file}" for file in files}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
     subprocess.run([*PIP, "install", *LOCAL, "--target", folder / "site", wheel], check=True)
     return folder / "site"
 
 
 @pytest.fixture
 def project(tmp_path):
-    """A user's working folder, whose own modules have the names of conceptry's packages."""
+    """A user's working folder, whose own modules have the names of conceptry's folders."""
     for name in ("trainer", "tune", "shards"):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('imported the user\\'s {name}.py')")
     (model,) = (block for block in blocks("docs/python.md", "python") if block.startswith("# my_models.py"))
@@ -69,7 +71,7 @@ def run_from(site, folder, *command):
 
 @pytest.mark.slow
 def test_the_demo_runs_from_the_wheel(site, tmp_path):
-    where = "import trainer.shipped as s; print(s.CONFIGS)"
+    where = "import conceptry.trainer.shipped as s; print(s.CONFIGS)"
     assert run_from(site, tmp_path, sys.executable, "-c", where).startswith(str(site))
     table = run_from(site, tmp_path, site / "bin/conceptry", "demo")
     assert all(name in table for name in ("CBM", "CRBM + HSIC", "EE-CBM", "trivial baseline", "tensorboard"))
@@ -99,9 +101,18 @@ def test_sbatch_works_beside_clashing_modules(project):
     assert (project / "run/metrics.json").exists(), logs
 
 
-def test_importing_conceptry_names_a_clash(project):
-    result = subprocess.run([sys.executable, "-c", "import conceptry"], cwd=project, capture_output=True)
-    assert f"{project / 'shards.py'} hides conceptry's own package `shards`" in result.stderr.decode()
+@pytest.mark.slow
+def test_a_script_called_tune_trains_beside_clashing_modules(site, project, digits):
+    keys = {
+        "data.path": str(digits),
+        "run.dir": "run",
+        "train.max_steps": 2,
+        "train.tensorboard_extras": False,
+    }
+    (project / "tune.py").write_text(
+        f"import conceptry\nprint(conceptry.train('digits-cbm', {keys})['steps'])"
+    )
+    assert run_from(site, project, sys.executable, "tune.py") == "2\n"
 
 
 def test_the_version(project):
@@ -111,8 +122,8 @@ def test_the_version(project):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("trainer.cli.main", {"torch", "ray", "sklearn"}),
-        ("trainer.models.network", {"accelerate", "deepspeed", "ray", "timm"}),
+        ("conceptry.trainer.cli.main", {"torch", "ray", "sklearn"}),
+        ("conceptry.trainer.network.network", {"accelerate", "deepspeed", "ray", "timm"}),
     ],
 )
 @pytest.mark.slow

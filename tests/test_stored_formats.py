@@ -10,25 +10,25 @@ import pytest
 from sklearn.datasets import load_digits
 
 import conceptry
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.config.changes import differences, flat, settled_values, with_values
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.loading import build_config, load_config
+from conceptry.trainer.config.stored import migrated
+from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.inference.export import export
+from conceptry.trainer.report.page import write_report
+from conceptry.trainer.report.sources import gather
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.old_books import refuse_individuals
+from conceptry.tune.spec import load_spec
+from conceptry.utils.errors import UserError
 from tests.running import CONCEPTRY, OFFLINE, require
 from tests.tools.make_baseline_fixture import BASELINES
 from tests.tools.make_codebook_fixture import BOOKS
 from tests.tools.make_codebook_fixture import KEYS as CODEBOOK_KEYS
 from tests.tools.make_fixtures import FIXTURES, LENGTHENED, PLACE, RUNS, SMALL
 from tests.tune.searches import rows
-from trainer.config.changes import differences, flat, settled_values, with_values
-from trainer.config.documents import flatten
-from trainer.config.loading import build_config, load_config
-from trainer.config.stored import migrated
-from trainer.evaluation.evaluate import evaluate
-from trainer.inference.export import export
-from trainer.report.page import write_report
-from trainer.report.sources import gather
-from trainer.runs.folder import RunFolder
-from trainer.runs.old_books import refuse_individuals
-from tune.spec import load_spec
 
 
 def unpacked(name, folder):

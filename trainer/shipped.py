@@ -1,14 +1,7 @@
-"""Where the presets and SLURM scripts lie: inside an installed wheel, or at the top of a checkout."""
+"""Where the presets and SLURM scripts lie. In a checkout, these are links to the folders at its top."""
 
+from importlib import resources
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parent
-
-
-def _folder(name: str) -> Path:
-    installed = _PACKAGE / f"shipped_{name}"
-    return installed if installed.is_dir() else _PACKAGE.parent / name
-
-
-CONFIGS = _folder("configs")
-SLURM = _folder("slurm")
+CONFIGS = Path(str(resources.files("conceptry") / "configs")).resolve()
+SLURM = Path(str(resources.files("conceptry") / "slurm")).resolve()

@@ -17,10 +17,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import LOOPBACK, allocated_cpus
-from conceptry_utils.process import environment
-from tune.ray_internals import MANY_NODES, WORKER_HOOK, job_config, own_address, start_head
+from conceptry.tune.ray_internals import MANY_NODES, WORKER_HOOK, job_config, own_address, start_head
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import LOOPBACK, allocated_cpus
+from conceptry.utils.process import environment
 
 log = logging.getLogger(__name__)
 SLURM = "slurm"
@@ -72,7 +72,7 @@ def connected(address: str | None) -> Iterator[None]:
         # Tune's actors need workers with their own environment, so those started ahead would go unused.
         variables |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         variables["RAY_worker_niceness"] = "0"  # Ray's 15 starves the trials on a busy machine
-        variables[WORKER_HOOK] = "conceptry_utils.process.collect_garbage_less_often"
+        variables[WORKER_HOOK] = "conceptry.utils.process.collect_garbage_less_often"
     if is_local(address):
         variables |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
         variables[MANY_NODES] = "0"
@@ -178,7 +178,11 @@ def _join(address: str) -> None:
 
 def _span_allocation(stack: ExitStack) -> None:
     """This process is the head. One job step holds the other nodes, and ends when its input closes."""
-    from trainer.distributed.rendezvous import own_address_towards, routable_address, slurm_addresses
+    from conceptry.trainer.distributed.rendezvous import (
+        own_address_towards,
+        routable_address,
+        slurm_addresses,
+    )
 
     if "SLURMD_NODENAME" not in os.environ:
         raise UserError("search.address=slurm works inside a batch job. Submit slurm/tune.sh with sbatch.")
@@ -191,7 +195,7 @@ def _span_allocation(stack: ExitStack) -> None:
     layout = [f"--nodes={count - 1}", f"--ntasks={count - 1}", "--ntasks-per-node=1", "--whole"]
     layout.append(f"--exclude={os.environ['SLURMD_NODENAME']}")
     step = subprocess.Popen(
-        ["srun", *layout, sys.executable, "-Pm", "tune.node", head], stdin=subprocess.PIPE
+        ["srun", *layout, sys.executable, "-Pm", "conceptry.tune.node", head], stdin=subprocess.PIPE
     )
     stack.callback(_end_step, step)
     deadline = time.monotonic() + SECONDS_TO_JOIN

@@ -13,11 +13,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from conceptry_utils.console import figure
-from trainer.metrics.table import METRICS, Figures
-from tune.channel import Status
-from tune.folder import SearchFolder
-from tune.trials import Group, Trial, candidates
+from conceptry.trainer.metrics.table import METRICS, Figures
+from conceptry.tune.channel import Status
+from conceptry.tune.folder import SearchFolder
+from conceptry.tune.trials import Group, Trial, candidates
+from conceptry.utils.console import figure
 
 log = logging.getLogger(__name__)
 _ROWS = 12

@@ -14,19 +14,19 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from conceptry_utils.files import write_file
-from conceptry_utils.process import environment
-from trainer.models.trust import code_is_trusted
-from tune.channel import Outcome, Status
-from tune.cluster import count_slots, live_nodes
-from tune.display import Display
-from tune.features import SharedFeatures
-from tune.folder import SearchFolder
-from tune.ray_internals import actor_of
-from tune.results import write_results
-from tune.spec import Spec
-from tune.trials import Group, Trial
-from tune.worker import TrialActor, TrialRequest
+from conceptry.trainer.network.trust import code_is_trusted
+from conceptry.tune.channel import Outcome, Status
+from conceptry.tune.cluster import count_slots, live_nodes
+from conceptry.tune.display import Display
+from conceptry.tune.features import SharedFeatures
+from conceptry.tune.folder import SearchFolder
+from conceptry.tune.ray_internals import actor_of
+from conceptry.tune.results import write_results
+from conceptry.tune.spec import Spec
+from conceptry.tune.trials import Group, Trial
+from conceptry.tune.worker import TrialActor, TrialRequest
+from conceptry.utils.files import write_file
+from conceptry.utils.process import environment
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_UPDATES = 5

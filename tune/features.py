@@ -8,19 +8,19 @@ from pathlib import Path
 
 import torch
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch
-from shards.features import recorded_recipe
-from shards.manifest import Manifest
-from shards.settings import Preprocessing
-from trainer.config.changes import with_values
-from trainer.config.schema import Config
-from trainer.distributed.ranks import Ranks
-from trainer.inference.embed import embed
-from trainer.models.backbones import TimmRecord
-from trainer.runs.data import open_shards
-from trainer.training.idle import starting_backbone, with_keys_judged
-from trainer.training.setup import set_up_run
+from conceptry.shards.format.manifest import Manifest
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.writing.features import recorded_recipe
+from conceptry.trainer.backbones.backbone import TimmRecord
+from conceptry.trainer.config.changes import with_values
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.runs.data import open_shards
+from conceptry.trainer.training.idle import starting_backbone, with_keys_judged
+from conceptry.trainer.training.setup import set_up_run
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import read_json, write_json
-from trainer.config.changes import FREE_KEYS, flat, settled_values
-from trainer.config.documents import flatten
-from trainer.config.loading import config_keys
-from trainer.config.request import Request
-from trainer.config.schema import Config
-from trainer.config.stored import migrated, unrecorded_model_values
-from trainer.models.registry import plug_in_of, short_model_name
-from trainer.models.trust import remember
-from trainer.runs.folder import RunFolder
-from tune.proposals import Proposer
-from tune.space import Setting, Space
-from tune.spec import FORMAT_VERSION
-from tune.trials import Group, Trial, candidates
+from conceptry.trainer.config.changes import FREE_KEYS, flat, settled_values
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.loading import config_keys
+from conceptry.trainer.config.request import Request
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.config.stored import migrated, unrecorded_model_values
+from conceptry.trainer.network.registry import plug_in_of, short_model_name
+from conceptry.trainer.network.trust import remember
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.tune.proposals import Proposer
+from conceptry.tune.space import Setting, Space
+from conceptry.tune.spec import FORMAT_VERSION
+from conceptry.tune.trials import Group, Trial, candidates
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 # All that a search may replace or delete. A folder that holds one of these and no search is not ours.

@@ -4,14 +4,14 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from conceptry_utils.errors import UserError
-from trainer.config.changes import flat
-from trainer.config.schema import Config
-from trainer.models.idle import Conditions, Idle
-from trainer.runs.data import make_network_config, open_shards
-from trainer.training.idle import idle_in_network, refusal, shown, states_what_is_so
-from tune.space import Setting, Space
-from tune.spec import begun_record
+from conceptry.trainer.config.changes import flat
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.parts.idle import Conditions, Idle
+from conceptry.trainer.runs.data import make_network_config, open_shards
+from conceptry.trainer.training.idle import idle_in_network, refusal, shown, states_what_is_so
+from conceptry.tune.space import Setting, Space
+from conceptry.tune.spec import begun_record
+from conceptry.utils.errors import UserError
 
 # Beside each listed value on its own, so many random points are tried before a key is called idle.
 _DRAWS = 100

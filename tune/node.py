@@ -1,4 +1,4 @@
-"""`python -m tune.node HEAD`: this SLURM node serves a search's cluster until standard input closes."""
+"""`python -m conceptry.tune.node HEAD`: this SLURM node serves a search until standard input closes."""
 
 import atexit
 import os
@@ -8,9 +8,15 @@ import threading
 
 import psutil
 
-from conceptry_utils.launch import allocated_cpus
-from tune.cluster import OBJECT_STORE_BYTES, address_towards, kill_and_wait, node_processes, scratch_folder
-from tune.ray_internals import serve_as_node
+from conceptry.tune.cluster import (
+    OBJECT_STORE_BYTES,
+    address_towards,
+    kill_and_wait,
+    node_processes,
+    scratch_folder,
+)
+from conceptry.tune.ray_internals import serve_as_node
+from conceptry.utils.launch import allocated_cpus
 
 
 def _leave_at_end_of_input() -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from conceptry_utils.errors import UserError, suggestion
-from trainer.metrics.statistics import pareto_front
-from trainer.metrics.table import METRICS, Figures
+from conceptry.trainer.metrics.statistics import pareto_front
+from conceptry.trainer.metrics.table import METRICS, Figures
+from conceptry.utils.errors import UserError, suggestion
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 

@@ -1,4 +1,4 @@
-"""`python -m tune.overhead data.path=FEATURES [KEY=VALUE ...]`: what a search costs beyond its trainings.
+"""`python -m conceptry.tune.overhead data.path=FEATURES [KEY=VALUE ...]`: a search's cost beyond training.
 
 Times a 24-trial grid twice on the same cores. First as bare trainings, back to back in one warm process a
 core; then as the whole search command, with the start and end of Python and Ray. Prints JSON.
@@ -15,15 +15,15 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
-from conceptry_utils.console import reported_once
-from conceptry_utils.launch import allocated_cpus
-from conceptry_utils.process import keep_freed_memory
-from trainer.config.documents import parse_overrides
-from trainer.config.schema import Config
-from trainer.runs.folder import RunFolder
-from trainer.training.run import train
-from tune.run import prepare
-from tune.spec import load_spec
+from conceptry.trainer.config.documents import parse_overrides
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.training.run import train
+from conceptry.tune.run import prepare
+from conceptry.tune.spec import load_spec
+from conceptry.utils.console import reported_once
+from conceptry.utils.launch import allocated_cpus
+from conceptry.utils.process import keep_freed_memory
 
 PRESET = "crbm-paper"
 GRID = (
@@ -54,7 +54,7 @@ def _time_bare(configs: list[Config], processes: int) -> float:
 
 def _time_search(arguments: list[str]) -> float:
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-Pm", "trainer", "search", PRESET, *arguments], stdout=2, check=True)
+    subprocess.run([sys.executable, "-Pm", "conceptry", "search", PRESET, *arguments], stdout=2, check=True)
     return time.perf_counter() - started
 
 

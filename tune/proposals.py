@@ -7,12 +7,12 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from conceptry_utils.errors import UserError
-from tune.channel import Status
-from tune.objective import Objective
-from tune.space import Setting, Space
-from tune.spec import Axis
-from tune.trials import Group
+from conceptry.tune.channel import Status
+from conceptry.tune.objective import Objective
+from conceptry.tune.space import Setting, Space
+from conceptry.tune.spec import Axis
+from conceptry.tune.trials import Group
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 # A space of choices counts as exhausted after this many duplicates in a row for each setting found.

@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from conceptry_utils.process import environment, patched
+from conceptry.utils.process import environment, patched
 
 MANY_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # on Linux too, 0 makes loopback Ray's own address
 WORKER_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"  # names a function that each worker calls first
@@ -54,7 +54,7 @@ def serve_as_node(ip: str, options: Mapping[str, object]) -> None:
 
 def job_config() -> Any:
     """Workers import from the working folder only if this process does. Ray would always put it first, and
-    a user's own `trainer.py` there would stand in for conceptry's."""
+    a user's own file there could stand in for a library."""
     from ray.job_config import JobConfig
 
     here = str(Path.cwd())

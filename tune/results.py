@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from conceptry_utils.files import csv_text, replacing
-from conceptry_utils.outputs import Outputs
-from trainer.config.stored import config_text
-from trainer.metrics.table import METRICS
-from tune.channel import Status
-from tune.features import SharedFeatures
-from tune.folder import SearchFolder
-from tune.trials import Group, Trial, candidates
+from conceptry.trainer.config.stored import config_text
+from conceptry.trainer.metrics.table import METRICS
+from conceptry.tune.channel import Status
+from conceptry.tune.features import SharedFeatures
+from conceptry.tune.folder import SearchFolder
+from conceptry.tune.trials import Group, Trial, candidates
+from conceptry.utils.files import csv_text, replacing
+from conceptry.utils.outputs import Outputs
 
 log = logging.getLogger(__name__)
 _SPLITS = ("val", "test")

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from conceptry_utils.errors import Interrupted, UserError
-from conceptry_utils.process import stop_on_signals
-from trainer.models.registry import holding_code
-from tune import cluster
-from tune.display import Display
-from tune.features import SharedFeatures, check_data
-from tune.folder import SearchFolder
-from tune.idle import refuse_idle_settings
-from tune.results import claim_results, write_results
-from tune.space import Space
-from tune.spec import Spec
+from conceptry.trainer.network.registry import holding_code
+from conceptry.tune import cluster
+from conceptry.tune.display import Display
+from conceptry.tune.features import SharedFeatures, check_data
+from conceptry.tune.folder import SearchFolder
+from conceptry.tune.idle import refuse_idle_settings
+from conceptry.tune.results import claim_results, write_results
+from conceptry.tune.space import Space
+from conceptry.tune.spec import Spec
+from conceptry.utils.errors import Interrupted, UserError
+from conceptry.utils.process import stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def search(spec: Spec, *, overwrite: bool = False) -> SearchFolder:
 
 
 def _run_trials(folder: SearchFolder, features: SharedFeatures) -> None:
-    from tune.driver import Dispatcher
+    from conceptry.tune.driver import Dispatcher
 
     nodes, display = cluster.live_nodes(), Display(folder)
     dispatcher = Dispatcher(folder, features, _gpus(folder.space, nodes), display)

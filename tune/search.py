@@ -5,4 +5,4 @@ import sys
 
 if __name__ == "__main__":
     # A new process, in which this package's modules do not pass for top-level ones.
-    os.execv(sys.executable, [sys.executable, "-Pm", "trainer", "search", *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, "-Pm", "conceptry", "search", *sys.argv[1:]])

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from conceptry_utils.errors import UserError
-from trainer.config.changes import flat
-from trainer.config.loading import config_keys, load_config
-from trainer.config.schema import Config
-from trainer.models.idle import Conditions
-from trainer.models.registry import admit_typed
-from trainer.runs.data import absolute_location
-from tune.spec import Spec
+from conceptry.trainer.config.changes import flat
+from conceptry.trainer.config.loading import config_keys, load_config
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.network.registry import admit_typed
+from conceptry.trainer.parts.idle import Conditions
+from conceptry.trainer.runs.data import absolute_location
+from conceptry.tune.spec import Spec
+from conceptry.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationError, model_validator
 
-from conceptry_utils.errors import UserError, suggestion
-from conceptry_utils.files import read_json
-from shards.settings import Frozen
-from trainer.config.documents import flatten, nest, read_yaml
-from trainer.config.loading import describe_invalid, dotted_fields, find_document, key_hint
-from trainer.config.stored import read_stored
-from trainer.shipped import CONFIGS
-from tune.objective import Objective
+from conceptry.trainer.config.documents import flatten, nest, read_yaml
+from conceptry.trainer.config.loading import describe_invalid, dotted_fields, find_document, key_hint
+from conceptry.trainer.config.stored import read_stored
+from conceptry.trainer.shipped import CONFIGS
+from conceptry.tune.objective import Objective
+from conceptry.utils.errors import UserError, suggestion
+from conceptry.utils.files import read_json
+from conceptry.utils.frozen import Frozen
 
 log = logging.getLogger(__name__)
 PRESETS = CONFIGS / "search"

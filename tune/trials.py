@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from conceptry_utils.files import read_json, write_json
-from trainer.metrics.table import METRICS, Figures
-from trainer.runs.folder import RunFolder
-from tune.channel import Status
-from tune.space import Setting
+from conceptry.trainer.metrics.table import METRICS, Figures
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.tune.channel import Status
+from conceptry.tune.space import Setting
+from conceptry.utils.files import read_json, write_json
 
 FORMAT_VERSION = 1
 

@@ -17,18 +17,17 @@ import torch
 from ray import tune
 from ray.train.collective import broadcast_from_rank_zero
 
-from conceptry_utils.console import PACKAGES
-from conceptry_utils.errors import Diverged, Interrupted, UserError
-from conceptry_utils.launch import RENDEZVOUS_FILE, Launch
-from conceptry_utils.process import keep_freed_memory
-from trainer.config.changes import with_values
-from trainer.config.schema import Config
-from trainer.distributed.ranks import MOST_WORKERS
-from trainer.metrics.table import Figures
-from trainer.models.trust import trusting_code
-from trainer.training.run import train
-from tune.channel import Outcome, Status, TrialChannel
-from tune.ray_internals import data_parallel_trainer
+from conceptry.trainer.config.changes import with_values
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.distributed.ranks import MOST_WORKERS
+from conceptry.trainer.metrics.table import Figures
+from conceptry.trainer.network.trust import trusting_code
+from conceptry.trainer.training.run import train
+from conceptry.tune.channel import Outcome, Status, TrialChannel
+from conceptry.tune.ray_internals import data_parallel_trainer
+from conceptry.utils.errors import Diverged, Interrupted, UserError
+from conceptry.utils.launch import RENDEZVOUS_FILE, Launch
+from conceptry.utils.process import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -95,15 +94,13 @@ def _logged(path: Path, is_main: bool) -> Iterator[list[str]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.addFilter(note)
-    loggers = [logging.getLogger(package) for package in PACKAGES]
-    for logger in loggers:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+    logger = logging.getLogger("conceptry")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
         yield warnings
     finally:
-        for logger in loggers:
-            logger.removeHandler(handler)
+        logger.removeHandler(handler)
         handler.close()
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from conceptry_utils.errors import UserError
-from shards.attributes import attributes, value_groups
-from shards.reader import ShardSet
-from shards.source import UNLABELLED, Source
+from conceptry.shards.format.attributes import attributes, value_groups
+from conceptry.shards.format.source import UNLABELLED, Source
+from conceptry.shards.reader import ShardSet
+from conceptry.utils.errors import UserError
 
 
 class Change(NamedTuple):

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from conceptry_utils.errors import UserError
-from shards.sources.split_names import SplitNames, splits_in
-from shards.tables.categories import word_counts
-from shards.tables.concepts import ConceptColumns, ConceptOptions, read_concepts
-from shards.tables.identities import surely_people
-from shards.tables.lists import expand_lists
-from shards.tables.numbers import readings
-from shards.tables.predictions import refuse_predictions
-from shards.tables.spelling import Spelling
-from shards.tables.table import Row, Table, name_key, plain_word, read_table
-from shards.tables.text import tidy
+from conceptry.shards.sources.split_names import SplitNames, splits_in
+from conceptry.shards.tables.categories import word_counts
+from conceptry.shards.tables.concepts import ConceptColumns, ConceptOptions, read_concepts
+from conceptry.shards.tables.identities import surely_people
+from conceptry.shards.tables.lists import expand_lists
+from conceptry.shards.tables.numbers import readings
+from conceptry.shards.tables.predictions import refuse_predictions
+from conceptry.shards.tables.spelling import Spelling
+from conceptry.shards.tables.table import Row, Table, name_key, plain_word, read_table
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import tidy
 
 log = logging.getLogger(__name__)
 ROLES = ("image", "label", "split", "group", "fold")

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from conceptry_utils.errors import UserError
-from shards.source import Source
-from shards.sources.columns import TableOptions
-from shards.sources.labelled import Entry, assemble, class_key
-from shards.sources.layout import is_image, list_images, subfolders
-from shards.sources.split_names import mentioned, split_named
-from shards.sources.splits import natural_order
-from shards.tables.concepts import ConceptColumns
-from shards.tables.text import tidy
+from conceptry.shards.format.source import Source
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.files.layout import is_image, list_images, subfolders
+from conceptry.shards.sources.labelled import Entry, assemble, class_key
+from conceptry.shards.sources.split_names import mentioned, split_named
+from conceptry.shards.tables.concepts import ConceptColumns
+from conceptry.utils.errors import UserError
+from conceptry.utils.splits import natural_order
+from conceptry.utils.text import tidy
 
 log = logging.getLogger(__name__)
 ClassFolder = tuple[Path, str | None]  # with its split

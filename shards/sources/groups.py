@@ -6,9 +6,9 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from conceptry_utils.errors import UserError
-from shards.sources.split_names import mentioned
-from shards.tables.identities import divides_like_people
+from conceptry.shards.sources.split_names import mentioned
+from conceptry.shards.tables.identities import divides_like_people
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from conceptry_utils.errors import UserError
-from shards.source import ImageRef, Sample, Source
-from shards.sources.columns import TableOptions, kept_columns, likely_group, plain_name
-from shards.sources.groups import by_likely_group, by_subfolder
-from shards.sources.split_names import split_named, splits_by_path
-from shards.sources.splits import draw_splits, drawn_splits, natural_order
-from shards.tables.concepts import ConceptColumns
-from shards.tables.lists import is_list
-from shards.tables.numbers import MISSING
-from shards.tables.spelling import case_variants, is_ordinary_word, missing_words
-from shards.tables.table import Table, name_key
+from conceptry.shards.format.source import ImageRef, Sample, Source
+from conceptry.shards.sources.columns import TableOptions, kept_columns, likely_group, plain_name
+from conceptry.shards.sources.groups import by_likely_group, by_subfolder
+from conceptry.shards.sources.split_names import split_named, splits_by_path
+from conceptry.shards.tables.concepts import ConceptColumns
+from conceptry.shards.tables.lists import is_list
+from conceptry.shards.tables.numbers import MISSING
+from conceptry.shards.tables.spelling import case_variants, is_ordinary_word, missing_words
+from conceptry.shards.tables.table import Table, name_key
+from conceptry.utils.errors import UserError
+from conceptry.utils.splits import draw_splits, drawn_splits, natural_order
 
 log = logging.getLogger(__name__)
 _TRUTHS = {"0": "0", "no": "0", "false": "0", "1": "1", "yes": "1", "true": "1"}

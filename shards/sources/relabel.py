@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from conceptry_utils.errors import UserError
-from shards import pixels
-from shards.attributes import attributes, exclusive_groups, value_groups
-from shards.manifest import Manifest
-from shards.reader import ShardSet, Split
-from shards.source import UNLABELLED, Source
-from shards.sources.changes import Changes
-from shards.sources.columns import (
+from conceptry.shards.format.attributes import attributes, exclusive_groups, value_groups
+from conceptry.shards.format.manifest import Manifest
+from conceptry.shards.format.source import UNLABELLED, Source
+from conceptry.shards.format.tars import Payload
+from conceptry.shards.images import pixels
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.shards.sources.changes import Changes
+from conceptry.shards.sources.columns import (
     TableOptions,
     as_one,
     concept_columns,
@@ -25,12 +25,12 @@ from shards.sources.columns import (
     kept_columns,
     read_tables,
 )
-from shards.sources.labelled import Entry, assemble
-from shards.sources.table import row_names, tables_at
-from shards.tables.concepts import ConceptColumns, ConceptOptions
-from shards.tables.table import Table, name_key
-from shards.tars import Payload
-from shards.writer import EncodedSource
+from conceptry.shards.sources.labelled import Entry, assemble
+from conceptry.shards.sources.table import row_names, tables_at
+from conceptry.shards.tables.concepts import ConceptColumns, ConceptOptions
+from conceptry.shards.tables.table import Table, name_key
+from conceptry.shards.writing.writer import EncodedSource
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

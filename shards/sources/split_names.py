@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from conceptry_utils.errors import UserError
+from conceptry.utils.errors import UserError
 
 SplitNames = Literal["use", "ignore"]
 

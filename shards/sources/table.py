@@ -13,20 +13,27 @@ from typing import Any
 
 import numpy as np
 
-from conceptry_utils.errors import UserError
-from shards.encoding import vector_payload
-from shards.manifest import OWN_FEATURES, FeatureInfo
-from shards.settings import Preprocessing
-from shards.source import Source
-from shards.sources.columns import TableOptions, as_one, concept_columns, read_tables
-from shards.sources.finder import ImageFinder
-from shards.sources.folders import class_folders, class_images
-from shards.sources.labelled import Entry, assemble, class_column, class_entries, class_key, row_entries
-from shards.sources.layout import entries, require, subfolders
-from shards.sources.split_names import split_named, splits_in
-from shards.tables.table import Row, Table, is_table
-from shards.tables.text import first_bytes
-from shards.writer import EncodedSource
+from conceptry.shards.format.manifest import OWN_FEATURES, FeatureInfo
+from conceptry.shards.format.source import Source
+from conceptry.shards.images.encoding import vector_payload
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.sources.columns import TableOptions, as_one, concept_columns, read_tables
+from conceptry.shards.sources.files.finder import ImageFinder
+from conceptry.shards.sources.files.layout import entries, require, subfolders
+from conceptry.shards.sources.folders import class_folders, class_images
+from conceptry.shards.sources.labelled import (
+    Entry,
+    assemble,
+    class_column,
+    class_entries,
+    class_key,
+    row_entries,
+)
+from conceptry.shards.sources.split_names import split_named, splits_in
+from conceptry.shards.tables.table import Row, Table, is_table
+from conceptry.shards.writing.writer import EncodedSource
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import first_bytes
 
 log = logging.getLogger(__name__)
 MOST_WIDTH = 65_536  # of an embedding

@@ -12,15 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conceptry_utils.errors import UserError
-from shards import pixels
-from shards.source import ImageRef
-from shards.sources.columns import ROLES, TableOptions
-from shards.sources.layout import IMAGE_SUFFIXES, is_litter, is_note
-from shards.sources.members import ARCHIVE_ERRORS, followed, link_target, open_tar, same_name, tar_members
-from shards.tables.table import name_key
-from shards.tables.text import decode_text, first_bytes, tidy
-from shards.tables.typed import cell_text, parse_json
+from conceptry.shards.format.source import ImageRef
+from conceptry.shards.images import pixels
+from conceptry.shards.sources.columns import ROLES, TableOptions
+from conceptry.shards.sources.files.layout import IMAGE_SUFFIXES, is_litter, is_note
+from conceptry.shards.sources.files.members import (
+    ARCHIVE_ERRORS,
+    followed,
+    link_target,
+    open_tar,
+    same_name,
+    tar_members,
+)
+from conceptry.shards.tables.table import name_key
+from conceptry.shards.tables.typed import cell_text, parse_json
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import decode_text, first_bytes, tidy
 
 _LABEL_MEMBERS = ("cls", "cls.txt", "label", "label.txt", "class")
 _ROLE_MEMBERS = dict.fromkeys(_LABEL_MEMBERS, "label") | {

@@ -11,23 +11,23 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from conceptry_utils.errors import UserError
-from shards.manifest import MANIFEST_NAME
-from shards.source import Source
-from shards.sources.archives import is_tar
-from shards.sources.columns import (
+from conceptry.shards.format.manifest import MANIFEST_NAME
+from conceptry.shards.format.source import Source
+from conceptry.shards.sources.columns import (
     TableOptions,
     concept_columns,
     concept_positions,
     edit_columns,
     open_table,
 )
-from shards.sources.labelled import Entry, assemble, class_column, class_entries, row_entries
-from shards.sources.layout import files_under, is_note
-from shards.sources.members import same_name
-from shards.sources.split_names import mentioned, split_named, splits_in
-from shards.sources.tar_samples import Record, read_records, split_at_suffix, split_name
-from shards.tables.table import Row, Table, name_key
+from conceptry.shards.sources.files.archives import is_tar
+from conceptry.shards.sources.files.layout import files_under, is_note
+from conceptry.shards.sources.files.members import same_name
+from conceptry.shards.sources.labelled import Entry, assemble, class_column, class_entries, row_entries
+from conceptry.shards.sources.split_names import mentioned, split_named, splits_in
+from conceptry.shards.sources.tar_samples import Record, read_records, split_at_suffix, split_name
+from conceptry.shards.tables.table import Row, Table, name_key
+from conceptry.utils.errors import UserError
 
 # Those that cannot be read are tried too, so that they are refused by name.
 _ARCHIVE = re.compile(r"\.(tar|tgz|tbz2?|txz|zip|7z|rar|tar\.(gz|bz2|xz|zstd?|lz4?|part|crdownload))$", re.I)

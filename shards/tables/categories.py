@@ -8,8 +8,8 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from shards.tables.numbers import MISSING, readings
-from shards.tables.table import name_key, plain_word
+from conceptry.shards.tables.numbers import MISSING, readings
+from conceptry.shards.tables.table import name_key, plain_word
 
 MOST_VALUES, MOST_GUESSED_VALUES = 1000, 30
 UNKNOWN = MISSING | {"", "unknown", "missing"}

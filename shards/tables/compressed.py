@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from conceptry_utils.errors import UserError
-from shards.tables.text import first_bytes
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import first_bytes
 
 DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".gz": gzip.decompress,

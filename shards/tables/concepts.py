@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from conceptry_utils.errors import UserError
-from shards.source import Concept
-from shards.tables import categories
-from shards.tables.identities import divides_like_people, is_named_as_identifier
-from shards.tables.numbers import Decimal, read_numbers, row_faults
-from shards.tables.spelling import Spelling, case_variants, is_ordinary_word, missing_words
-from shards.tables.table import Table
+from conceptry.shards.format.source import Concept
+from conceptry.shards.tables import categories
+from conceptry.shards.tables.identities import divides_like_people, is_named_as_identifier
+from conceptry.shards.tables.numbers import Decimal, read_numbers, row_faults
+from conceptry.shards.tables.spelling import Spelling, case_variants, is_ordinary_word, missing_words
+from conceptry.shards.tables.table import Table
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 Meaning = Literal["absent", "present", "unknown"]

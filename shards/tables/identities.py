@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from shards.tables.numbers import readings
-from shards.tables.table import name_key
+from conceptry.shards.tables.numbers import readings
+from conceptry.shards.tables.table import name_key
 
 _NAMED = re.compile(
     r"(^|_)(id|uid)$|^(patient|subject|participant)$"

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from conceptry_utils.errors import UserError
-from shards.source import MOST_CONCEPTS
-from shards.tables.numbers import MISSING, readings
-from shards.tables.table import Table, plain_word
-from shards.tables.text import tidy
-from shards.tables.typed import cell_text, parse_json
+from conceptry.shards.format.source import MOST_CONCEPTS
+from conceptry.shards.tables.numbers import MISSING, readings
+from conceptry.shards.tables.table import Table, plain_word
+from conceptry.shards.tables.typed import cell_text, parse_json
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import tidy
 
 _QUOTED = r""""([^"]*)"|'([^']*)'"""
 

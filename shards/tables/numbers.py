@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from conceptry_utils.errors import UserError
-from shards.tables.table import Table
+from conceptry.shards.tables.table import Table
+from conceptry.utils.errors import UserError
 
 Decimal = Literal["point", "comma"]
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from conceptry_utils.errors import UserError
-from shards.tables.numbers import readings
-from shards.tables.table import Table, name_key
+from conceptry.shards.tables.numbers import readings
+from conceptry.shards.tables.table import Table, name_key
+from conceptry.utils.errors import UserError
 
 
 def refuse_predictions(table: Table, renamed: Collection[str] = ()) -> None:

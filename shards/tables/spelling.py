@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from conceptry_utils.errors import UserError
-from shards.tables.numbers import MISSING, readings
+from conceptry.shards.tables.numbers import MISSING, readings
+from conceptry.utils.errors import UserError
 
 
 @dataclass(frozen=True)

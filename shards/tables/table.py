@@ -11,10 +11,10 @@ from pathlib import Path
 from sys import intern
 from typing import NamedTuple
 
-from conceptry_utils.errors import UserError, suggestion
-from shards.tables.compressed import table_bytes, uncompressed
-from shards.tables.text import decode_text, first_bytes, text_lines, tidy
-from shards.tables.typed import Rows, check_width, json_rows, parquet_rows, workbook_sheets
+from conceptry.shards.tables.compressed import table_bytes, uncompressed
+from conceptry.shards.tables.typed import Rows, check_width, json_rows, parquet_rows, workbook_sheets
+from conceptry.utils.errors import UserError, suggestion
+from conceptry.utils.text import decode_text, first_bytes, text_lines, tidy
 
 log = logging.getLogger(__name__)
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".parquet", ".pq", ".jsonl")

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
 
-from conceptry_utils.errors import UserError
-from shards.tables.text import decode_text, text_lines, tidy
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import decode_text, text_lines, tidy
 
 Rows = list[tuple[int, list[str]]]
 MOST_COLUMNS = 50_000

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shards.batch import Batch
-from shards.loader import training_batches
-from shards.reader import ShardSet
-from shards.settings import Augmentation
-from shards.source import Concept, Sample, Source
-from shards.writer import write_shards
+from conceptry.shards.format.source import Concept, Sample, Source
+from conceptry.shards.images.settings import Augmentation
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.loading.loader import training_batches
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.writing.writer import write_shards
 
 CONCEPTS = (
     Concept(name="wing", group="body"),

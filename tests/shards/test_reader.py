@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet
+from conceptry.shards.reader import ShardSet
+from conceptry.utils.errors import UserError
 from tests.shards.data import flip_byte, sample, source_of, tiny_source, write
 
 
@@ -85,7 +85,8 @@ def test_any_text_can_be_a_name(tmp_path):
 
 def test_reading_labels_and_images_needs_no_torch(tmp_path, shards):
     script = (
-        "import sys, shards.writer, shards.reader as r; r.ShardSet(sys.argv[1]).split('test').image(0);"
+        "import sys, conceptry.shards.writing.writer, conceptry.shards.reader as r;"
+        "r.ShardSet(sys.argv[1]).split('test').image(0);"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], check=False).returncode == 0

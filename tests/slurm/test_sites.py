@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import ROOT, require, run, weight_gap
 from tests.slurm.cluster import on_cluster
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 SHORT = "digits-crbm train.max_steps=5 train.tensorboard_extras=false"

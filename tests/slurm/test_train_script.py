@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import assert_identical_runs
 from tests.slurm.cluster import on_cluster
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import conceptry
-from trainer.report.page import write_report
+from conceptry.trainer.report.page import write_report
 
 SAMPLES, CLASSES, WIDTH = 4000, 200, 512
 
@@ -23,7 +23,7 @@ def trained(folder, concepts):
     table = np.column_stack([labels, splits, bits[labels]])
     np.savetxt(folder / "table.csv", table, "%s", ",", header=heading, comments="")
     words = ["shard", "table", "table.csv", "--features", "x.npy", "--out", "shards"]
-    subprocess.run([sys.executable, "-m", "trainer", *words], cwd=folder, check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "conceptry", *words], cwd=folder, check=True, capture_output=True)
     keys = {"train.epochs": 1, "model.lambda_e": 0, "train.tensorboard_extras": False}
     conceptry.train(
         "cifar100-eecbm", keys | {"data.path": str(folder / "shards"), "run.dir": str(folder / "run")}

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from trainer.config.loading import dotted_fields
-from trainer.config.schema import Config
-from trainer.models.base import ModelConfig
-from trainer.models.disentanglers import DisentanglerConfig
-from trainer.models.registry import BUILT_IN, model_class
+from conceptry.trainer.config.loading import dotted_fields
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.network.registry import BUILT_IN, model_class
+from conceptry.trainer.parts.contract import ModelConfig
+from conceptry.trainer.parts.disentanglers import DisentanglerConfig
 
 PAGE = Path(__file__).parents[2] / "docs/config.md"
 MARK = "<!-- The rest is written by tests/tools/config_reference.py. -->\n"

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from shards.batch import Batch
-from shards.source import Concept
-from trainer.config.loading import load_config
-from trainer.distributed.ranks import join_ranks
-from trainer.models.network import NetworkConfig
-from trainer.models.task import Task
-from trainer.training.optimizer import Schedule
-from trainer.training.setup import build_engine, build_network
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.distributed.ranks import join_ranks
+from conceptry.trainer.network.network import NetworkConfig
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.training.optimizer import Schedule
+from conceptry.trainer.training.setup import build_engine, build_network
 
 TASK = Task(
     concepts=[

@@ -8,7 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import conceptry
-from trainer.config.loading import load_config
+from conceptry.trainer.config.loading import load_config
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 PLACE = Path("/tmp/conceptry-examples")  # stored configs name it

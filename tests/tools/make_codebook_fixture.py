@@ -20,7 +20,7 @@ BOOKS = {"rare": ["noise"], "common": ["odd"], "by-class": ["bit"]}
 
 
 def make_examples():
-    from trainer.config.loading import load_config
+    from conceptry.trainer.config.loading import load_config
 
     random, samples = np.random.default_rng(0), []
     for at in range(40):

@@ -14,13 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import conceptry
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
-from shards.sources.digits import read_digits
-from trainer.evaluation.evaluate import evaluate
-from trainer.inference.embed import embed
-from trainer.inference.export import export
-from trainer.models.backbones import BackboneConfig
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.inference.export import export
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 PLACE = Path("/tmp/conceptry-examples")  # stored configs name it
@@ -60,7 +60,7 @@ def make_examples():
     expected["probabilities"] = conceptry.load("eecbm").predict("digit.png", {"open_curve": 1}).probabilities
     Path("expected.json").write_text(json.dumps(expected))
     Path("search.yaml").write_text(SEARCH)
-    subprocess.run([sys.executable, "-m", "trainer", "search", "search.yaml"], check=True)
+    subprocess.run([sys.executable, "-m", "conceptry", "search", "search.yaml"], check=True)
 
 
 if __name__ == "__main__":

@@ -104,9 +104,9 @@ class Literals(TorchFunctionMode):
 @contextmanager
 def pretending():
     with (
-        patch("trainer.distributed.ranks.choose_device", lambda *_: OTHER),
-        patch("trainer.inference.predictor.choose_device", lambda *_: OTHER),
-        patch("trainer.training.engine.Accelerator") as accelerator,  # it knows no such device
+        patch("conceptry.trainer.distributed.ranks.choose_device", lambda *_: OTHER),
+        patch("conceptry.trainer.inference.predictor.choose_device", lambda *_: OTHER),
+        patch("conceptry.trainer.training.engine.Accelerator") as accelerator,  # it knows no such device
         Literals(),
         Factories(),
     ):
@@ -127,10 +127,10 @@ class WaitsByStep:
 
 def examine(shards, folder, preset, overrides):
     import conceptry
-    from shards.reader import ShardSet
-    from trainer.config.loading import load_config
-    from trainer.evaluation.evaluate import evaluate
-    from trainer.training.run import train
+    from conceptry.shards.reader import ShardSet
+    from conceptry.trainer.config.loading import load_config
+    from conceptry.trainer.evaluation.evaluate import evaluate
+    from conceptry.trainer.training.run import train
 
     steps, image = WaitsByStep(), f"{folder}.png"
     ShardSet(shards).split("test").image(0).save(image)
@@ -150,7 +150,7 @@ def examine(shards, folder, preset, overrides):
 if __name__ == "__main__":
     shards, folder, cases = sys.argv[1:]
     found = {}
-    patch("trainer.models.scbm.SCBM.SEARCH_STEPS", 2).start()  # every operation is slow here
+    patch("conceptry.trainer.models.scbm.SCBM.SEARCH_STEPS", 2).start()  # every operation is slow here
     for name, case in json.loads(cases).items():
         try:
             found[name] = examine(shards, f"{folder}/{name}", *case)

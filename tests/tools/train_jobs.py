@@ -6,9 +6,9 @@ import sys
 
 from thrift import share_work_between_runs
 
-from trainer.config.loading import load_config
-from trainer.distributed.ranks import join_ranks
-from trainer.training.run import train
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.distributed.ranks import join_ranks
+from conceptry.trainer.training.run import train
 
 if __name__ == "__main__":
     share_work_between_runs()

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from unittest.mock import patch
 
-from tune import cluster
+from conceptry.tune import cluster
 
 if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # the tests hide all GPUs, and Ray would refuse to claim one

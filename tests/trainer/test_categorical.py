@@ -9,16 +9,16 @@ from scipy.special import log_softmax
 from sklearn.metrics import f1_score
 
 import conceptry
-from shards.batch import Batch
-from shards.reader import ShardSet
-from shards.source import Concept
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.cli.predict import predict
+from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.inference.export import export
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.task import ConceptSpace, Task
 from tests.running import run
-from trainer.cli.predict import predict
-from trainer.evaluation.evaluate import evaluate
-from trainer.inference.export import export
-from trainer.models.criterion import Criterion
-from trainer.models.registry import BUILT_IN
-from trainer.models.task import ConceptSpace, Task
 
 NAMES = ["a::x", "b::u", "a::y", "lone", "a::z", "b::v"]
 TASK = Task(

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from conceptry.trainer.cli.doctor import print_checks
+from conceptry.trainer.doctor import checks
+from conceptry.trainer.doctor.examine import CHECKS, run_checks
 from tests.trainer.cli.commands import run_in_process
-from trainer.cli.doctor import print_checks
-from trainer.doctor import checks
-from trainer.doctor.examine import CHECKS, run_checks
 
 
 def test_without_a_gpu_it_says_so(capsys):

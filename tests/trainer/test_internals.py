@@ -10,14 +10,14 @@ import pytest
 import torch
 from accelerate import PartialState
 
-from shards.batch import Batch
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.distributed.ranks import join_ranks
+from conceptry.trainer.internals import torch as private
+from conceptry.trainer.internals.accelerate import fresh_accelerate
+from conceptry.trainer.internals.deepspeed import import_deepspeed, link_optimizer_state
+from conceptry.trainer.training.setup import build_engine, build_network, set_up_run
 from tests.running import job
-from trainer.config.loading import load_config
-from trainer.distributed.ranks import join_ranks
-from trainer.internals import torch as private
-from trainer.internals.accelerate import fresh_accelerate
-from trainer.internals.deepspeed import import_deepspeed, link_optimizer_state
-from trainer.training.setup import build_engine, build_network, set_up_run
 
 CPU = torch.device("cpu")
 
@@ -42,7 +42,7 @@ def test_collectives_are_counted_in_a_fake_group():
     """In a process of its own, since this one may keep a group for DeepSpeed."""
     script = """
 import torch, torch.distributed as dist
-from trainer.internals.torch import CollectiveCounter, fake_process_group
+from conceptry.trainer.internals.torch import CollectiveCounter, fake_process_group
 with fake_process_group(64), CollectiveCounter() as counter:
     dist.all_reduce(torch.zeros(5))
     dist.all_gather([torch.zeros(2) for _ in range(64)], torch.zeros(2))

@@ -5,15 +5,15 @@ from contextlib import nullcontext
 
 import pytest
 
-from conceptry_utils.console import (
+from conceptry.trainer.distributed.ranks import require_own_gpus
+from conceptry.utils.console import (
     SECONDS_FOR_A_SLOW_START,
     SECONDS_FOR_RANK_0,
     alike_on_all_ranks,
     reported_once,
 )
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch, run_local_ranks
-from trainer.distributed.ranks import require_own_gpus
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch, run_local_ranks
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_CPUS_ON_NODE": "8"}
 SRUN |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2),2", "SLURM_NODEID": "2"}
@@ -63,7 +63,7 @@ def test_other_ranks_leave_a_configs_mistake_to_rank_0_for_longer(monkeypatch, r
 def test_no_thread_outlives_the_group_to_abort_the_exit():
     script = """
 from pathlib import Path
-from trainer.distributed.ranks import join_ranks
+from conceptry.trainer.distributed.ranks import join_ranks
 with join_ranks():
     import torch.distributed.nn  # as open_clip does
 assert not [file for file in Path("/proc/self/task").glob("*/comm") if "gloo" in file.read_text()]

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.evaluation.terminal import print_audit
+from conceptry.trainer.metrics.table import METRICS, Metric
+from conceptry.trainer.report.page import write_report
+from conceptry.trainer.training.run import train
+from conceptry.tune.features import SharedFeatures
+from conceptry.tune.results import write_results
 from tests.running import run
 from tests.tune.searches import planned, rows, write_search
-from trainer.evaluation.evaluate import evaluate
-from trainer.evaluation.terminal import print_audit
-from trainer.metrics.table import METRICS, Metric
-from trainer.report.page import write_report
-from trainer.training.run import train
-from tune.features import SharedFeatures
-from tune.results import write_results
 
 
 @pytest.fixture(autouse=True)

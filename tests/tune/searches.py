@@ -6,9 +6,9 @@ import re
 
 import yaml
 
-from trainer.metrics.table import METRICS
-from tune.run import prepare
-from tune.spec import load_spec
+from conceptry.trainer.metrics.table import METRICS
+from conceptry.tune.run import prepare
+from conceptry.tune.spec import load_spec
 
 TRACE = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", "network"]
 LOOPBACK = {"127.0.0.1", "::1"}

@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.tune.cluster import address_towards, count_slots
+from conceptry.utils.errors import UserError
 from tests.running import OFFLINE, require
-from tune.cluster import address_towards, count_slots
 
 # A head and a second node, each with an actor that is asked to end, as Tune asks, and takes long over it.
 SLOW_EXITS = """
 import atexit, os, subprocess, sys, time
 import psutil
-from tune import cluster, ray_internals
+from conceptry.tune import cluster, ray_internals
 
 def alive():
     return [worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers]
@@ -28,7 +28,7 @@ with cluster.connected(None):
 
     del os.environ[ray_internals.MANY_NODES]
     head = ray.get_runtime_context().gcs_address
-    node = subprocess.Popen([sys.executable, "-Pm", "tune.node", head], stdin=subprocess.PIPE)
+    node = subprocess.Popen([sys.executable, "-Pm", "conceptry.tune.node", head], stdin=subprocess.PIPE)
     while len(cluster.live_nodes()) < 2 and node.poll() is None:
         time.sleep(0.1)
     places = [{"ray.io/node-id": one["NodeID"]} for one in ray.nodes()]

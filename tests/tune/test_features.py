@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.runs.data import open_shards
+from conceptry.tune.features import SharedFeatures
+from conceptry.utils.errors import UserError
 from tests.running import run
-from trainer.config.loading import load_config
-from trainer.models.backbones import Backbone, BackboneConfig
-from trainer.runs.data import open_shards
-from tune.features import SharedFeatures
 
 
 def config(data, changes=None):

@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.config.loading import load_config
+from conceptry.tune.channel import Status
+from conceptry.tune.display import Display
+from conceptry.tune.driver import AshaScheduler
+from conceptry.tune.features import SharedFeatures
+from conceptry.tune.results import write_results
+from conceptry.utils.errors import UserError
 from tests.tune.searches import finish, planned, rows, write_search
-from trainer.config.loading import load_config
-from tune.channel import Status
-from tune.display import Display
-from tune.driver import AshaScheduler
-from tune.features import SharedFeatures
-from tune.results import write_results
 
 SEARCH = {"space": {"model.residual_size": [1, 2, 3, 4]}, "seeds": [0, 1]}
 

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.config.documents import parse_overrides
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.config.stored import config_text
+from conceptry.tune import spec
+from conceptry.utils.errors import UserError
 from tests.tune.searches import finish, planned, write_search
-from trainer.config.documents import parse_overrides
-from trainer.config.loading import load_config
-from trainer.config.stored import config_text
-from tune import spec
 
 RATES = {"space": {"train.lr": [0.01, 0.02]}}
 
@@ -93,7 +93,7 @@ def test_a_comparison_that_began_with_idle_rates_goes_on_with_them(digits, tmp_p
     others = {f"search.variants.{name}": None for name in variants.keys() - {"blackbox", "codebook", "ecbm"}}
     with monkeypatch.context() as released:
         released.setattr(spec, "read_yaml", lambda _: as_released)
-        released.setattr("tune.idle.begun_record", lambda _: {})
+        released.setattr("conceptry.tune.idle.begun_record", lambda _: {})
         begun = comparison(digits, tmp_path, others)
     finish(begun.trials[0], {"task_accuracy": 0.5})
     begun.save()

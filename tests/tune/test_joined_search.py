@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import CONCEPTRY, OFFLINE, ROOT, require
 from tests.tune.searches import rows, starts, write_search
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 SEARCH = {

@@ -9,10 +9,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.training.run import train
 from tests.running import OFFLINE, ROOT, assert_identical_runs, require
 from tests.tune.searches import LOOPBACK, TRACE, network_calls, rows, starts, write_search
-from trainer.config.loading import load_config
-from trainer.training.run import train
 
 pytestmark = pytest.mark.slow
 SEARCH = {

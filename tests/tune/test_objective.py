@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tune.objective import Objective
+from conceptry.tune.objective import Objective
 
 TWO_GOALS = ["max task_accuracy", "min val_random_concepts"]
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
+from conceptry.tune.channel import Status
+from conceptry.tune.spec import Axis
 from tests.tune.searches import planned, write_search
-from tune.channel import Status
-from tune.spec import Axis
 
 
 def test_variants_that_set_an_axis_run_once(digits, tmp_path):

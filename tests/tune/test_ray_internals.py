@@ -16,10 +16,10 @@ SCRIPT = """
 import gc, json, os, sys, tempfile
 import psutil, ray, ray.train
 from ray import tune
-from tune import ray_internals as private
+from conceptry.tune import ray_internals as private
 
 found = {}
-os.environ[private.WORKER_HOOK] = "conceptry_utils.process.collect_garbage_less_often"
+os.environ[private.WORKER_HOOK] = "conceptry.utils.process.collect_garbage_less_often"
 with private.own_address("127.0.0.7"):
     found["own_address"] = ray._private.services.node_ip_address_from_perspective("127.0.0.1:1")
 with tempfile.TemporaryDirectory(dir="/tmp") as scratch:

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.tune.features import SharedFeatures
+from conceptry.tune.results import claim_results, write_results
+from conceptry.utils.errors import UserError
 from tests.tune.searches import finish, planned, rows, write_search
-from tune.features import SharedFeatures
-from tune.results import claim_results, write_results
 
 
 def publish(folder):

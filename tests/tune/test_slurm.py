@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.training.run import train
 from tests.running import ROOT, WITH_SLURM, require, weight_gap
 from tests.tune.searches import LOOPBACK, TRACE, network_calls, rows, starts, write_search
-from trainer.config.loading import load_config
-from trainer.training.run import train
 
 pytestmark = pytest.mark.slow
 WAIT = """

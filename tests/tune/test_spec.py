@@ -2,13 +2,13 @@ import re
 
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.config.documents import parse_overrides
+from conceptry.trainer.config.loading import dotted_fields
+from conceptry.tune.run import prepare
+from conceptry.tune.spec import PRESETS, Options, load_spec
+from conceptry.utils.errors import UserError
 from tests.running import ROOT
 from tests.tune.searches import planned, write_search
-from trainer.config.documents import parse_overrides
-from trainer.config.loading import dotted_fields
-from tune.run import prepare
-from tune.spec import PRESETS, Options, load_spec
 
 GRID = {"space": {"model.residual_size": [1, 2]}}
 PRESET_TRIALS = {

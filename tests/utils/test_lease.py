@@ -11,14 +11,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from conceptry_utils import lease
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import locked
-from shards import writer
+from conceptry.shards.writing import writer
+from conceptry.trainer.runs import folder as runs
+from conceptry.utils import lease
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import locked
 from tests.running import run
 from tests.shards.data import tiny_source
 from tests.utils.killing import contents, killed_at
-from trainer.runs import folder as runs
 
 
 @pytest.fixture(autouse=True, params=[errno.ENOLCK, errno.ENOSYS, None], ids=["ENOLCK", "ENOSYS", "local"])

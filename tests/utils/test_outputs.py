@@ -6,9 +6,9 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.locations import without_folders
-from conceptry_utils.outputs import BLANK_SEAL, Outputs, is_unchanged, sealed
+from conceptry.utils.errors import UserError
+from conceptry.utils.locations import without_folders
+from conceptry.utils.outputs import BLANK_SEAL, Outputs, is_unchanged, sealed
 from tests.utils.killing import contents, killed_at
 
 NAMES = ["a.csv", "sub/b.csv"]

@@ -12,18 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from conceptry_utils.console import progress_bar
-from conceptry_utils.errors import UserError
-from shards.folder import EMBEDDINGS, output_folder
-from shards.loader import LoaderOptions, evaluation_batches
-from shards.manifest import MANIFEST_NAME, Agreement, Annotator, Manifest, fingerprint_of
-from shards.reader import ShardSet, Split
-from shards.source import UNLABELLED, Concept, Sample, Source
-from shards.sources.relabel import derived, stored_payload
-from shards.tables.table import name_key
-from shards.writer import write_shards
-from trainer.annotation.calibration import LEAST_OF_EACH, calibrate, own_labels
-from trainer.annotation.phrases import (
+from conceptry.shards.format.manifest import MANIFEST_NAME, Agreement, Annotator, Manifest, fingerprint_of
+from conceptry.shards.format.source import UNLABELLED, Concept, Sample, Source
+from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.shards.sources.relabel import derived, stored_payload
+from conceptry.shards.tables.table import name_key
+from conceptry.shards.writing.folder import EMBEDDINGS, output_folder
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.annotation.calibration import LEAST_OF_EACH, calibrate, own_labels
+from conceptry.trainer.annotation.phrases import (
     CHUNK_ROWS,
     OPENAI_LEAST_SCORE,
     UNRELATED,
@@ -34,12 +32,14 @@ from trainer.annotation.phrases import (
     read_phrases,
     reasons_to_drop,
 )
-from trainer.distributed.ranks import Ranks, join_ranks
-from trainer.inference.embed import embed_with
-from trainer.models.backbones import BackboneConfig, Precision, precision_on
-from trainer.models.clip import OPEN_CLIP, Clip, clip_name
-from trainer.runs.data import image_shards, open_shards
-from trainer.runs.extractor import backbone_digest, frozen_backbone
+from conceptry.trainer.backbones.backbone import BackboneConfig, Precision, precision_on
+from conceptry.trainer.backbones.clip import OPEN_CLIP, Clip, clip_name
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
+from conceptry.trainer.inference.embed import embed_with
+from conceptry.trainer.runs.data import image_shards, open_shards
+from conceptry.trainer.runs.extractor import backbone_digest, frozen_backbone
+from conceptry.utils.console import progress_bar
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 STEPS_IN_A_DEVIATION = 64  # scores are rounded to these, which makes them short to write

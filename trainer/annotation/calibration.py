@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from conceptry_utils.errors import UserError, suggestion
-from shards.manifest import Agreement
-from shards.reader import ShardSet
-from shards.sources.relabel import read_concept_table
-from shards.tables.table import name_key
-from trainer.annotation.phrases import Phrase
-from trainer.metrics.statistics import auroc, defined
-from trainer.models.annotations import minimise
+from conceptry.shards.format.manifest import Agreement
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.relabel import read_concept_table
+from conceptry.shards.tables.table import name_key
+from conceptry.trainer.annotation.phrases import Phrase
+from conceptry.trainer.metrics.statistics import auroc, defined
+from conceptry.trainer.parts.fitted_head import minimise
+from conceptry.utils.errors import UserError, suggestion
 
 LEAST_OF_EACH = 3  # present and absent labels, to calibrate
 

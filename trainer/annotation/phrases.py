@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from conceptry_utils.errors import UserError
-from shards.source import MOST_CONCEPTS
-from shards.tables.table import name_key
-from shards.tables.text import decode_text, first_bytes, tidy
+from conceptry.shards.format.source import MOST_CONCEPTS
+from conceptry.shards.tables.table import name_key
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import decode_text, first_bytes, tidy
 
 OPENAI_LEAST_SCORE = (
     0.25  # the paper's. Another model's cosines have another scale, which these texts measure:

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shards.source import Sample, Source
-from shards.writer import write_shards
-from trainer.annotation.annotate import Options, annotate
-from trainer.annotation.phrases import Cutoffs
-from trainer.bench.loader import made_photo
-from trainer.bench.timing import Row, measure
-from trainer.distributed.devices import choose_device
-from trainer.distributed.ranks import Ranks
-from trainer.models.backbones import Precision, precision_on
-from trainer.models.clip import Clip, clip_name
+from conceptry.shards.format.source import Sample, Source
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.annotation.annotate import Options, annotate
+from conceptry.trainer.annotation.phrases import Cutoffs
+from conceptry.trainer.backbones.backbone import Precision, precision_on
+from conceptry.trainer.backbones.clip import Clip, clip_name
+from conceptry.trainer.bench.loader import made_photo
+from conceptry.trainer.bench.timing import Row, measure
+from conceptry.trainer.distributed.devices import choose_device
+from conceptry.trainer.distributed.ranks import Ranks
 
 FEW, MANY, PHOTOS = 100, 4500, 64
 _WORDS = (

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from trainer.bench.timing import Row, measure
-from trainer.kernels import ChainSettings, EnergyWeights, Sampler
+from conceptry.trainer.bench.timing import Row, measure
+from conceptry.trainer.kernels import ChainSettings, EnergyWeights, Sampler
 
 logger = logging.getLogger(__name__)
 

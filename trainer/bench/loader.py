@@ -15,13 +15,13 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
-from conceptry_utils.errors import UserError
-from shards.loader import LoaderOptions, training_batches
-from shards.reader import ShardSet, Split
-from shards.settings import Augmentation, Preprocessing
-from shards.source import Concept, Sample, Source
-from shards.writer import write_shards
-from trainer.bench.timing import Row, measure
+from conceptry.shards.format.source import Concept, Sample, Source
+from conceptry.shards.images.settings import Augmentation, Preprocessing
+from conceptry.shards.loading.loader import LoaderOptions, training_batches
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.bench.timing import Row, measure
+from conceptry.utils.errors import UserError
 
 IMAGE_SIZE = 224
 CASES = {

@@ -11,22 +11,22 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from conceptry_utils.launch import Launch
-from shards.batch import Batch
-from shards.manifest import FeatureInfo
-from shards.source import Concept
-from trainer.config.loading import build_config, load_config
-from trainer.config.schema import Config
-from trainer.distributed.batch_norm import average_running_statistics, rank_local_statistics
-from trainer.distributed.ranks import Ranks
-from trainer.internals.torch import CollectiveCounter, fake_process_group
-from trainer.models.base import ModelConfig
-from trainer.models.criterion import Criterion
-from trainer.models.network import NetworkConfig
-from trainer.models.registry import BUILT_IN, model_class
-from trainer.models.task import Task
-from trainer.training.engine import TrainingLoss
-from trainer.training.setup import build_network
+from conceptry.shards.format.manifest import FeatureInfo
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.config.loading import build_config, load_config
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.distributed.batch_norm import average_running_statistics, rank_local_statistics
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.internals.torch import CollectiveCounter, fake_process_group
+from conceptry.trainer.network.network import NetworkConfig
+from conceptry.trainer.network.registry import BUILT_IN, model_class
+from conceptry.trainer.parts.contract import ModelConfig
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.training.engine import TrainingLoss
+from conceptry.trainer.training.setup import build_network
+from conceptry.utils.launch import Launch
 
 WORLDS, ROWS, IMAGE_SIZE, WIDTH, CONCEPTS, CLASSES = (1, 64), 128, 224, 2048, 112, 200
 META = torch.device("meta")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainer.distributed.devices import device_name
+from conceptry.trainer.distributed.devices import device_name
 
 
 @dataclass(frozen=True)

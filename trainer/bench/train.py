@@ -21,26 +21,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch, meeting_place
-from conceptry_utils.process import keep_freed_memory
-from shards.batch import Batch
-from shards.features import write_features
-from shards.loader import LoaderOptions, training_batches
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
-from shards.source import Concept, Sample, Source
-from shards.writer import write_shards
-from trainer.bench.loader import made_photo
-from trainer.bench.timing import Row, measure, summarize
-from trainer.config.loading import build_config
-from trainer.config.schema import Config
-from trainer.distributed.ranks import Ranks
-from trainer.models.backbones import precision_on
-from trainer.runs.data import make_network_config
-from trainer.training.optimizer import Schedule
-from trainer.training.run import train
-from trainer.training.setup import build_engine, build_network
+from conceptry.shards.format.source import Concept, Sample, Source
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.loading.loader import LoaderOptions, training_batches
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.writing.features import write_features
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.backbones.backbone import precision_on
+from conceptry.trainer.bench.loader import made_photo
+from conceptry.trainer.bench.timing import Row, measure, summarize
+from conceptry.trainer.config.loading import build_config
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.runs.data import make_network_config
+from conceptry.trainer.training.optimizer import Schedule
+from conceptry.trainer.training.run import train
+from conceptry.trainer.training.setup import build_engine, build_network
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch, meeting_place
+from conceptry.utils.process import keep_freed_memory
 
 WIDTH, CONCEPTS, CLASSES = 512, 112, 200
 _COMMON: dict[str, Any] = {

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from conceptry_utils.process import keep_freed_memory, raise_on_signals
-from trainer.cli.train import start_ranks
+from conceptry.trainer.cli.train import start_ranks
+from conceptry.utils.process import keep_freed_memory, raise_on_signals
 
 DEFAULT_MODEL = "timm/vit_base_patch32_clip_224.openai"
 DROPPED_SHOWN = 100
@@ -45,9 +45,9 @@ def annotate(
     """Score phrases on each image with CLIP or SigLIP, as concepts. The same command again resumes."""
     start_ranks(nproc, [*sys.argv[1:], "--nproc", "1"], stop_together=False)
     raise_on_signals("Stopped by a signal. The same command keeps the images that are embedded already.")
-    from shards.sources.summary import print_annotation
-    from trainer.annotation import annotate as annotation
-    from trainer.annotation.phrases import Cutoffs
+    from conceptry.shards.summary import print_annotation
+    from conceptry.trainer.annotation import annotate as annotation
+    from conceptry.trainer.annotation.phrases import Cutoffs
 
     keep_freed_memory()
     cutoffs = Cutoffs(similarity, least_score)

@@ -10,15 +10,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from conceptry_utils.console import figure, figure_table, print_json
-from conceptry_utils.errors import UserError
-from conceptry_utils.process import keep_freed_memory
-from trainer.cli.annotate import DEFAULT_MODEL
+from conceptry.trainer.cli.annotate import DEFAULT_MODEL
+from conceptry.utils.console import figure, figure_table, print_json
+from conceptry.utils.errors import UserError
+from conceptry.utils.process import keep_freed_memory
 
 if TYPE_CHECKING:
     import torch
 
-    from trainer.bench.timing import Row
+    from conceptry.trainer.bench.timing import Row
 
 app = typer.Typer(help="Measure speed on this machine, beside baselines.", no_args_is_help=True)
 
@@ -38,7 +38,7 @@ def langevin(
     as_json: JsonOption = False,
 ) -> None:
     """Time the Langevin chain. Ratios are to the floor: the chain's matrix products alone, by torch."""
-    from trainer.bench.langevin import CASES, run_case
+    from conceptry.trainer.bench.langevin import CASES, run_case
 
     names = _chosen(case or CASES, CASES)
     target = set_up(device, threads)
@@ -58,7 +58,7 @@ def loader(
     as_json: JsonOption = False,
 ) -> None:
     """Time augmented 224-pixel batches. Ratios are to stock webdataset with PIL and torchvision."""
-    from trainer.bench.loader import benchmark_loader
+    from conceptry.trainer.bench.loader import benchmark_loader
 
     target = set_up(device, threads=1)  # as in a worker of either loader
     repeats, batches = (2, 1) if quick else (7, 16)
@@ -79,7 +79,7 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Time whole training steps. Ratios are to a bare PyTorch loop on tensors in memory."""
-    from trainer.bench.train import CASES
+    from conceptry.trainer.bench.train import CASES
 
     names = _chosen(case or ["cached-head", "resnet18"], CASES)
     target = set_up(device, threads)
@@ -97,7 +97,7 @@ def annotate(
     as_json: JsonOption = False,
 ) -> None:
     """Time `annotate` with 100 and 4,500 phrases. Ratios are to a bare open_clip loop with 100."""
-    from trainer.bench.annotate import benchmark_annotate
+    from conceptry.trainer.bench.annotate import benchmark_annotate
 
     target = set_up("auto", threads)
     keep_freed_memory()
@@ -107,7 +107,7 @@ def annotate(
 @app.command()
 def scale(as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False) -> None:
     """Count one rank's operations and traffic in a step, on 1 rank and on 64. Needs no GPU."""
-    from trainer.bench.scale import count_steps
+    from conceptry.trainer.bench.scale import count_steps
 
     rows = count_steps()
     if as_json:
@@ -134,7 +134,7 @@ def set_up(device: str, threads: int | None) -> "torch.device":
     """Apply --threads, and make the device that --device names the current one."""
     import torch
 
-    from trainer.distributed.devices import choose_device
+    from conceptry.trainer.distributed.devices import choose_device
 
     if threads is not None:
         torch.set_num_threads(threads)
@@ -145,7 +145,7 @@ def set_up(device: str, threads: int | None) -> "torch.device":
 
 
 def show(rows: list["Row"], device: "torch.device", as_json: bool) -> None:
-    from trainer.bench.timing import hardware
+    from conceptry.trainer.bench.timing import hardware
 
     machine = hardware(device)
     if as_json:

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from conceptry_utils.console import print_json
-from conceptry_utils.errors import UserError
+from conceptry.utils.console import print_json
+from conceptry.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from shards.source import Source
-    from shards.sources.columns import TableOptions
+    from conceptry.shards.format.source import Source
+    from conceptry.shards.sources.columns import TableOptions
 
 shard = typer.Typer(help="Turn a data set, or your own images, into shards.", no_args_is_help=True)
 
@@ -69,7 +69,7 @@ class Writing:
         return beside if beside and os.access(beside, os.W_OK) else None
 
     def unpacked(self, path: Path) -> AbstractContextManager[Path]:
-        from shards.sources.archives import as_folder
+        from conceptry.shards.sources.files.archives import as_folder
 
         return as_folder(path, self.scratch)
 
@@ -77,9 +77,9 @@ class Writing:
         return tempfile.TemporaryDirectory(prefix=".conceptry-unpacked-", dir=self.scratch)
 
     def write(self, source: "Source") -> None:
-        from shards.attributes import attributes, exclusive_groups
-        from shards.reader import ShardSet
-        from shards.writer import write_shards
+        from conceptry.shards.format.attributes import attributes, exclusive_groups
+        from conceptry.shards.reader import ShardSet
+        from conceptry.shards.writing.writer import write_shards
 
         settings: dict[str, Any] = vars(self) | {"pixel_range": _parse_range(self.pixel_range)}
         manifest = write_shards(source, **settings)
@@ -169,8 +169,8 @@ class TableFlags:
     test_fraction: DrawnTest = None
 
     def options(self, to: Writing) -> "TableOptions":
-        from shards.sources.columns import TableOptions
-        from shards.tables.concepts import ConceptOptions
+        from conceptry.shards.sources.columns import TableOptions
+        from conceptry.shards.tables.concepts import ConceptOptions
 
         renames = {}
         for pair in self.rename or []:
@@ -235,7 +235,7 @@ def with_option_groups(function: Callable[..., None]) -> Callable[..., None]:
 @source_command
 def digits(to: Writing, val_fraction: ValFraction = 0.15, test_fraction: TestFraction = 0.2) -> None:
     """scikit-learn's 8x8 digits, with incomplete stroke concepts that this project defined."""
-    from shards.sources.digits import read_digits
+    from conceptry.shards.sources.benchmarks.digits import read_digits
 
     to.write(read_digits(to.seed, val_fraction=val_fraction, test_fraction=test_fraction))
 
@@ -243,7 +243,7 @@ def digits(to: Writing, val_fraction: ValFraction = 0.15, test_fraction: TestFra
 @source_command
 def cifar100(path: Download, to: Writing, val_fraction: ValFraction = 0.1) -> None:
     """CIFAR-100 in its binary or Python form, with the superclasses as concepts."""
-    from shards.sources.cifar100 import read_cifar100
+    from conceptry.shards.sources.benchmarks.cifar100 import read_cifar100
 
     with to.unpacked(path) as root:
         to.write(read_cifar100(root, val_fraction=val_fraction, seed=to.seed))
@@ -252,7 +252,7 @@ def cifar100(path: Download, to: Writing, val_fraction: ValFraction = 0.1) -> No
 @source_command
 def cub(path: Download, to: Writing, flags: CubFlags) -> None:
     """CUB-200-2011, with the literature's 112 concepts."""
-    from shards.sources.cub import CubProtocol, read_cub
+    from conceptry.shards.sources.benchmarks.cub import CubProtocol, read_cub
 
     with to.unpacked(path) as root:
         to.write(read_cub(root, CubProtocol(**vars(flags), seed=to.seed)))
@@ -268,7 +268,7 @@ def travelingbirds(
     ] = None,
 ) -> None:
     """CUB's birds on backgrounds that change between training and test."""
-    from shards.sources.cub import CubProtocol, read_travelingbirds
+    from conceptry.shards.sources.benchmarks.cub import CubProtocol, read_travelingbirds
 
     with to.unpacked(path) as root, to.unpacked(cub or root) as labels:
         to.write(read_travelingbirds(root, labels, CubProtocol(**vars(flags), seed=to.seed)))
@@ -283,7 +283,7 @@ def awa2(
     test_fraction: TestFraction = 0.2,
 ) -> None:
     """Animals with Attributes 2, with each class's 85 predicates as concepts."""
-    from shards.sources.awa2 import read_awa2
+    from conceptry.shards.sources.benchmarks.awa2 import read_awa2
 
     shares = {"val_fraction": val_fraction, "test_fraction": test_fraction}
     with to.unpacked(path) as root:
@@ -301,7 +301,7 @@ def chexpert(
     val_fraction: ValFraction = 0.1,
 ) -> None:
     """CheXpert: No Finding from the 13 other observations, split by patient."""
-    from shards.sources.chexpert import ChexpertProtocol, read_chexpert
+    from conceptry.shards.sources.benchmarks.chexpert import ChexpertProtocol, read_chexpert
 
     protocol = ChexpertProtocol(uncertain, blank, frontal_only, val_fraction, to.seed, train_table)
     with to.unpacked(path) as root:
@@ -322,7 +322,7 @@ def celeba(
     ] = None,
 ) -> None:
     """CelebA with CEM's task: 8 attributes make the label, and 6 of them are the concepts."""
-    from shards.sources.celeba import CelebaProtocol, read_celeba
+    from conceptry.shards.sources.benchmarks.celeba import CelebaProtocol, read_celeba
 
     with to.unpacked(path) as root:
         to.write(read_celeba(root, CelebaProtocol(target, split, one_in, to.seed)))
@@ -335,7 +335,7 @@ def oai(
     concepts: Annotated[Literal["graded", "one-hot"], Option(help="10 grades, or 40 binary.")] = "graded",
 ) -> None:
     """OAI knee radiographs, with ten graded concepts and float pixels."""
-    from shards.sources.oai import read_oai
+    from conceptry.shards.sources.benchmarks.oai import read_oai
 
     with to.unpacked(path) as root:
         to.write(read_oai(root, one_hot=concepts == "one-hot"))
@@ -344,7 +344,7 @@ def oai(
 @source_command
 def wbcatt(path: Download, to: Writing) -> None:
     """WBCAtt's white blood cells, with 11 attributes. PATH holds its three tables and the PBC images."""
-    from shards.sources.table import read_wbcatt
+    from conceptry.shards.sources.table import read_wbcatt
 
     with to.unpacked(path) as root:
         to.write(read_wbcatt(root))
@@ -361,8 +361,8 @@ def folders(
     subfolders: Subfolders = None,
 ) -> None:
     """Your own images as CLASS/ or SPLIT/CLASS/, with no concepts. `conceptry annotate` adds them."""
-    from shards.sources.columns import TableOptions
-    from shards.sources.folders import read_folders
+    from conceptry.shards.sources.columns import TableOptions
+    from conceptry.shards.sources.folders import read_folders
 
     options = TableOptions(
         val_fraction=val_fraction,
@@ -397,8 +397,8 @@ def table(
     The columns are image (a path relative to FILE), label, and if present split, group and fold.
     Every other column is a concept. Several tables take their splits from their names.
     """
-    from shards.sources.archives import is_archive
-    from shards.sources.table import read_own_features, read_own_images
+    from conceptry.shards.sources.files.archives import is_archive
+    from conceptry.shards.sources.table import read_own_features, read_own_images
 
     options = flags.options(to)
     if features and (images or to.max_side or to.pixel_range):
@@ -423,7 +423,7 @@ def webdataset(
     table: Annotated[Path | None, Option(help="Labels for each key, or concepts for each class.")] = None,
 ) -> None:
     """WebDataset tars that you already have."""
-    from shards.sources.webdataset import read_webdataset
+    from conceptry.shards.sources.webdataset import read_webdataset
 
     with to.scratch_folder() as scratch:
         to.write(read_webdataset(paths, flags.options(to), Path(scratch), table))
@@ -441,8 +441,8 @@ def relabel(
 
     The column image names the samples. The other columns replace what is stored, and the rest stays.
     """
-    from shards.reader import ShardSet
-    from shards.sources.relabel import read_relabelled
+    from conceptry.shards.reader import ShardSet
+    from conceptry.shards.sources.relabel import read_relabelled
 
     shards = ShardSet(location)
     to = Writing(out, shards.manifest.seed, skip_bad=skip_bad)
@@ -456,8 +456,8 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the splits, the class balance, and each concept's positive and unknown rates."""
-    from shards.reader import ShardSet
-    from shards.sources.summary import print_summary, summarise
+    from conceptry.shards.reader import ShardSet
+    from conceptry.shards.summary import print_summary, summarise
 
     shards = ShardSet(location)
     shards.verify() if verify else shards.check()

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from rich.console import Console
 from typer import Option
 
-from conceptry_utils.console import figure, figure_table
-from trainer.cli.options import Overwrite
+from conceptry.trainer.cli.options import Overwrite
+from conceptry.utils.console import figure, figure_table
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,12 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Train five models on handwritten digits, offline, and write a report of their audits."""
-    from shards.sources.digits import STROKES, read_digits
-    from shards.writer import write_shards
-    from trainer.config.loading import load_config
-    from trainer.report.folder import ReportFolder
-    from trainer.report.page import write_report
-    from trainer.training.run import train
+    from conceptry.shards.sources.benchmarks.digits import STROKES, read_digits
+    from conceptry.shards.writing.writer import write_shards
+    from conceptry.trainer.config.loading import load_config
+    from conceptry.trainer.report.folder import ReportFolder
+    from conceptry.trainer.report.page import write_report
+    from conceptry.trainer.training.run import train
 
     ReportFolder(out / "report", overwrite)  # refuses now what it would refuse after the training
     log.info("Sharding scikit-learn's 1,797 handwritten digits. The concepts are %s.", ", ".join(STROKES))
@@ -65,9 +65,9 @@ def demo(
 
 
 def _print_audit(stored: dict[str, dict[str, Any]]) -> None:
-    from trainer.evaluation.results import Scores
-    from trainer.evaluation.terminal import print_verdict
-    from trainer.metrics.table import METRICS
+    from conceptry.trainer.evaluation.results import Scores
+    from conceptry.trainer.evaluation.terminal import print_verdict
+    from conceptry.trainer.metrics.table import METRICS
 
     scores = {label: Scores.model_validate(own) for label, own in stored.items()}
     table = figure_table("model", *("\n".join(METRICS[name].title.rsplit(" ", 1)) for name in COLUMNS))

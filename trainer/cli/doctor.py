@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from conceptry_utils.console import print_json
+from conceptry.utils.console import print_json
 
 _OUTCOMES = {True: "ok", False: "FAILED", None: "skipped"}
 
@@ -17,7 +17,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show versions, devices and kernel back ends, and try an all-reduce. Also runs under srun."""
-    from trainer.doctor.examine import examine, examine_gpus
+    from conceptry.trainer.doctor.examine import examine, examine_gpus
 
     if gpu:
         report = examine_gpus()

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from conceptry_utils.console import print_json
-from conceptry_utils.launch import Launch
-from trainer.cli.options import Overwrite, TrustCode
+from conceptry.trainer.cli.options import Overwrite, TrustCode
+from conceptry.utils.console import print_json
+from conceptry.utils.launch import Launch
 
 
 def evaluate(
@@ -36,9 +36,9 @@ def evaluate(
     trust_code: TrustCode = False,
 ) -> None:
     """Audit a run's model: its accuracy, and whether it uses its concepts."""
-    from trainer.evaluation import evaluate as evaluation
-    from trainer.evaluation import terminal
-    from trainer.models.trust import trusting_code
+    from conceptry.trainer.evaluation import evaluate as evaluation
+    from conceptry.trainer.evaluation import terminal
+    from conceptry.trainer.network.trust import trusting_code
 
     extras = evaluation.Extras(by or (), samples, corrupt or (), impurity, overwrite=overwrite)
     with trusting_code(trust_code):
@@ -62,9 +62,9 @@ def report(
     """Write an offline page of verdicts, tables and figures, and a page of examples beside it."""
     if Launch.from_environment().rank > 0:
         return
-    from trainer.evaluation.terminal import print_verdict
-    from trainer.models.trust import trusting_code
-    from trainer.report.page import write_report
+    from conceptry.trainer.evaluation.terminal import print_verdict
+    from conceptry.trainer.network.trust import trusting_code
+    from conceptry.trainer.report.page import write_report
 
     with trusting_code(trust_code):
         written = write_report(paths, out, overwrite=overwrite)

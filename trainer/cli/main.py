@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from conceptry_utils.console import reported_once, show_messages
-from conceptry_utils.process import collect_garbage_less_often
-from trainer.cli import annotate, bench, data, demo, doctor, evaluate, predict, train
+from conceptry.trainer.cli import annotate, bench, data, demo, doctor, evaluate, predict, train
+from conceptry.utils.console import reported_once, show_messages
+from conceptry.utils.process import collect_garbage_less_often
 
 app = typer.Typer(
     help="Train concept bottleneck models, and audit whether they use their concepts.",

@@ -10,14 +10,14 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Option
 
-from conceptry_utils.console import figure_table, print_json
-from conceptry_utils.errors import EXIT_MISTAKE, UserError
-from conceptry_utils.process import keep_freed_memory
-from trainer.cli.options import Overwrite, TrustCode
+from conceptry.trainer.cli.options import Overwrite, TrustCode
+from conceptry.utils.console import figure_table, print_json
+from conceptry.utils.errors import EXIT_MISTAKE, UserError
+from conceptry.utils.process import keep_freed_memory
 
 if TYPE_CHECKING:
-    from trainer.inference.inputs import Unreadable
-    from trainer.inference.predictor import Prediction
+    from conceptry.trainer.inference.inputs import Unreadable
+    from conceptry.trainer.inference.predictor import Prediction
 
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, or an export's.")]
 Images = Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files, or folders of them.")]
@@ -38,10 +38,10 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Predict the class of images, show the concepts behind it, and correct them."""
-    from trainer.inference.inputs import Unreadable
-    from trainer.inference.predictor import Predictor
-    from trainer.inference.table import write_predictions
-    from trainer.models.trust import trusting_code
+    from conceptry.trainer.inference.inputs import Unreadable
+    from conceptry.trainer.inference.predictor import Predictor
+    from conceptry.trainer.inference.table import write_predictions
+    from conceptry.trainer.network.trust import trusting_code
 
     intervene = dict(map(_parse_setting, settings or []))
     if out is not None:
@@ -81,8 +81,8 @@ def explain(
     trust_code: TrustCode = False,
 ) -> None:
     """Draw where each concept is seen: a PNG file for each image."""
-    from trainer.inference import explain as explaining
-    from trainer.models.trust import trusting_code
+    from conceptry.trainer.inference import explain as explaining
+    from conceptry.trainer.network.trust import trusting_code
 
     with trusting_code(trust_code):
         count, faults = explaining.explain(run, images, out, concepts or [], overwrite=overwrite)
@@ -100,9 +100,9 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model, with its preprocessing, as a program that needs only torch or onnxruntime."""
-    from trainer.inference import export as exporting
-    from trainer.inference.export_folder import README
-    from trainer.models.trust import trusting_code
+    from conceptry.trainer.inference import export as exporting
+    from conceptry.trainer.inference.export_folder import README
+    from conceptry.trainer.network.trust import trusting_code
 
     with trusting_code(trust_code):
         exporting.export(run, out, form, overwrite=overwrite)
@@ -124,7 +124,7 @@ def _parse_setting(text: str) -> tuple[str, str]:
 
 
 def _print_prediction(prediction: "Prediction") -> None:
-    from trainer.inference.predictor import CONCEPTS_SHOWN
+    from conceptry.trainer.inference.predictor import CONCEPTS_SHOWN
 
     console = Console()
     verdict = Text.assemble(

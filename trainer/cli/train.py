@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from conceptry_utils.console import alike_on_all_ranks
-from conceptry_utils.errors import EXIT_FAILED, UserError
-from conceptry_utils.launch import Launch, run_local_ranks
-from conceptry_utils.process import keep_freed_memory, raise_on_signals, stop_on_signals
-from trainer.cli.options import Overwrite, TrustCode
-from trainer.models.trust import trusting_code
+from conceptry.trainer.cli.options import Overwrite, TrustCode
+from conceptry.trainer.network.trust import trusting_code
+from conceptry.utils.console import alike_on_all_ranks
+from conceptry.utils.errors import EXIT_FAILED, UserError
+from conceptry.utils.launch import Launch, run_local_ranks
+from conceptry.utils.process import keep_freed_memory, raise_on_signals, stop_on_signals
 
 
 def train(
@@ -31,12 +31,12 @@ def train(
     with stop_on_signals() as stop, trusting_code(trust_code):
         with alike_on_all_ranks():
             values = _read_early(config, overrides or [])
-            from trainer.config.loading import load_config
+            from conceptry.trainer.config.loading import load_config
 
             loaded = load_config(config, values)
-        from trainer.evaluation.results import Scores
-        from trainer.evaluation.terminal import print_scores
-        from trainer.training import run
+        from conceptry.trainer.evaluation.results import Scores
+        from conceptry.trainer.evaluation.terminal import print_scores
+        from conceptry.trainer.training import run
 
         folder = run.train(loaded, stop=stop)
     if Launch.from_environment().rank == 0:
@@ -53,14 +53,14 @@ def start_ranks(count: int, arguments: list[str], *, stop_together: bool = True)
         return
     if (world := Launch.from_environment().world) > 1:
         raise UserError(f"--nproc starts ranks itself, but this is already one of {world}. Drop it.")
-    # -P keeps a user's own `trainer` or `shards` in the working folder from being imported.
-    command = [sys.executable, "-P", "-m", "trainer", *arguments]
+    # With -P the ranks import nothing from the working folder, just as the `conceptry` command does not.
+    command = [sys.executable, "-P", "-m", "conceptry", *arguments]
     raise typer.Exit(run_local_ranks(command, count, stop_together=stop_together))
 
 
 def _read_early(source: str, overrides: list[str]) -> dict[str, Any]:
     """The overrides. A file that is no sound YAML is refused here, before torch takes seconds to load."""
-    from trainer.config.documents import parse_overrides, read_yaml
+    from conceptry.trainer.config.documents import parse_overrides, read_yaml
 
     if Path(source).is_file():
         read_yaml(Path(source))
@@ -75,10 +75,10 @@ def fetch(
     trust_code: TrustCode = False,
 ) -> None:
     """Download a config's backbone, so that nodes with no connection can train on it."""
-    from trainer.config.documents import parse_overrides
-    from trainer.config.loading import build_config, load_config
-    from trainer.models.backbones import Backbone
-    from trainer.models.clip import OPEN_CLIP, Clip, clip_name
+    from conceptry.trainer.backbones.backbone import Backbone
+    from conceptry.trainer.backbones.clip import OPEN_CLIP, Clip, clip_name
+    from conceptry.trainer.config.documents import parse_overrides
+    from conceptry.trainer.config.loading import build_config, load_config
 
     unused = {"data.path": "unused"}
     if "=" in words[0] and not Path(words[0]).is_file():
@@ -119,9 +119,9 @@ def embed(
     precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="As train.precision.")] = "auto",
 ) -> None:
     """Cache a frozen backbone's features as shards. The same command again resumes."""
-    from shards.settings import Preprocessing
-    from trainer.inference import embed as embedding
-    from trainer.models.backbones import BackboneConfig
+    from conceptry.shards.images.settings import Preprocessing
+    from conceptry.trainer.backbones.backbone import BackboneConfig
+    from conceptry.trainer.inference import embed as embedding
 
     keep_freed_memory()
     config = BackboneConfig(name=backbone, pretrained=pretrained, weights=weights and str(weights.absolute()))
@@ -154,13 +154,13 @@ def search(
     if "=" in source and not Path(source).is_file():
         source, overrides = "digits", [source, *overrides]
     values = _read_early(source, overrides)
-    from tune import channel, display, run, spec
+    from conceptry.tune import channel, display, run, spec
 
     with trusting_code(trust_code):
         folder = run.search(spec.load_spec(source, values), overwrite=overwrite)
         display.Display(folder).conclude()
         if folder.winners:
-            from trainer.report.page import write_report
+            from conceptry.trainer.report.page import write_report
 
             print(f"Report: {write_report([folder.path], overwrite=overwrite).page}")
     statuses = {trial.status for trial in folder.trials}

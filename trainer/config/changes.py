@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.config.documents import flatten
-from trainer.config.loading import build_config, config_keys, load_config, preset_names
-from trainer.config.request import Request
-from trainer.config.schema import Config
-from trainer.models.registry import short_model_name
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.loading import build_config, config_keys, load_config, preset_names
+from conceptry.trainer.config.request import Request
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.network.registry import short_model_name
 
 # These change where and how fast a run goes, and its result by rounding at most.
 # The data may move, since its fingerprint is checked.

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.urls import without_secrets
-from shards.tables.text import read_text
+from conceptry.utils.errors import UserError
+from conceptry.utils.text import read_text
+from conceptry.utils.urls import without_secrets
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 50_000
 

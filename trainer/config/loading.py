@@ -10,14 +10,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
-from conceptry_utils.errors import UserError, suggestion
-from trainer.config.documents import MOST_DEPTH, flatten, nest, read_yaml
-from trainer.config.request import Request
-from trainer.config.schema import Config
-from trainer.config.stored import StoredConfig, code_roots, read_stored
-from trainer.models.base import ModelConfig
-from trainer.models.registry import admit_stored, admit_typed, is_built_in, model_class, plug_in_of
-from trainer.shipped import CONFIGS
+from conceptry.trainer.config.documents import MOST_DEPTH, flatten, nest, read_yaml
+from conceptry.trainer.config.request import Request
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.config.stored import StoredConfig, code_roots, read_stored
+from conceptry.trainer.network.registry import admit_stored, admit_typed, is_built_in, model_class, plug_in_of
+from conceptry.trainer.parts.contract import ModelConfig
+from conceptry.trainer.shipped import CONFIGS
+from conceptry.utils.errors import UserError, suggestion
 
 log = logging.getLogger(__name__)
 

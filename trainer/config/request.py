@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.models.plugins import PlugIn
+from conceptry.trainer.network.plugins import PlugIn
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,16 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
-from conceptry_utils.urls import without_secrets
-from shards.settings import Augmentation, Frozen, Preprocessing
-from trainer.config.request import Request
-from trainer.metrics.table import METRICS
-from trainer.models.backbones import BackboneConfig, Precision, TimmRecord
-from trainer.models.criterion import Weighting
-from trainer.models.idle import Conditions, Idle
-from trainer.models.network import AnyModelConfig
-from trainer.models.registry import admit
+from conceptry.shards.images.settings import Augmentation, Preprocessing
+from conceptry.trainer.backbones.backbone import BackboneConfig, Precision, TimmRecord
+from conceptry.trainer.config.request import Request
+from conceptry.trainer.metrics.table import METRICS
+from conceptry.trainer.network.network import AnyModelConfig
+from conceptry.trainer.network.registry import admit
+from conceptry.trainer.parts.criterion import Weighting
+from conceptry.trainer.parts.idle import Conditions, Idle
+from conceptry.utils.frozen import Frozen
+from conceptry.utils.urls import without_secrets
 
 BUILT_IN_DIGITS = "builtin:digits"
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import check_version, read_json
-from trainer.config.documents import flatten, read_yaml, to_yaml
-from trainer.config.schema import Config
-from trainer.models.registry import is_built_in, model_class
-from trainer.models.trust import CodeRecord
+from conceptry.trainer.config.documents import flatten, read_yaml, to_yaml
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.network.registry import is_built_in, model_class
+from conceptry.trainer.network.trust import CodeRecord
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import check_version, read_json
 
 FORMAT_VERSION = 3  # of config.yaml and best.yaml, which began to state one with version 3 of run.json
 RUN_VERSION = 3  # of run.json

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-from conceptry_utils.errors import UserError
-from shards.order import rank_slice
-from trainer.distributed.ranks import Ranks
-from trainer.internals.torch import BatchNorm, copy_all
-from trainer.models.global_batch import global_batch
+from conceptry.shards.loading.order import rank_slice
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.internals.torch import BatchNorm, copy_all
+from conceptry.trainer.parts.global_batch import global_batch
+from conceptry.utils.errors import UserError
 
 
 @dataclass(frozen=True)

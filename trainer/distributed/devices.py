@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch
-from conceptry_utils.process import patched
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch
+from conceptry.utils.process import patched
 
 _RECORDED = ("conceptry", "torch", "torchvision", "timm", "accelerate", "deepspeed", "ray", "webdataset")
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.distributed.ranks import Ranks
-from trainer.models.global_batch import Fill, GlobalBatch, global_batch
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.parts.global_batch import Fill, GlobalBatch, global_batch
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch
-from shards.order import rank_slice
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.distributed.rendezvous import meet
+from conceptry.shards.loading.order import rank_slice
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.distributed.rendezvous import meet
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

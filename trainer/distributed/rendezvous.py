@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import psutil
 import torch.distributed as dist
 
-from conceptry_utils.launch import RENDEZVOUS_FILE, Launch
+from conceptry.utils.launch import RENDEZVOUS_FILE, Launch
 
 
 def meet(launch: Launch) -> dist.Store:

@@ -1,4 +1,4 @@
-"""`python -m trainer.doctor.checks NAME DEVICE FOLDER`: one check of `doctor --gpu`, which downloads nothing.
+"""`python -m conceptry.trainer.doctor.checks NAME DEVICE FOLDER`: one offline check of `doctor --gpu`.
 
 Each yields rows. One with `passed` is a verdict (None: it could not be tried), and the others are timings.
 """
@@ -17,18 +17,18 @@ from typing import Any
 
 import torch
 
-from conceptry_utils.launch import RENDEZVOUS_FILE, run_local_ranks
-from trainer.bench import langevin, train
-from trainer.config.loading import load_config
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.distributed.ranks import join_ranks
-from trainer.doctor.examine import all_reduce_trial
-from trainer.kernels import Sampler
-from trainer.kernels.cuda import CHECK_TOLERANCE
-from trainer.models.registry import BUILT_IN
-from trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
-from trainer.runs.folder import RunFolder
-from trainer.training import run
+from conceptry.trainer.bench import langevin, train
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.distributed.ranks import join_ranks
+from conceptry.trainer.doctor.examine import all_reduce_trial
+from conceptry.trainer.kernels import Sampler
+from conceptry.trainer.kernels.cuda import CHECK_TOLERANCE
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.training import run
+from conceptry.utils.launch import RENDEZVOUS_FILE, run_local_ranks
 
 Rows = Iterator[dict[str, Any]]
 MODELS = (*BUILT_IN, "eecbm-sealed")
@@ -107,7 +107,7 @@ def resume(device: torch.device, folder: Path) -> Rows:
     settings = {"train.max_steps": 40, "train.checkpoint_every": 2}
     killed = RunFolder(folder / "killed")
     words = [f"{key}={value}" for key, value in _overrides(device, killed.path, settings).items()]
-    with subprocess.Popen([sys.executable, "-P", "-m", "trainer", "train", "digits-eecbm", *words]) as job:
+    with subprocess.Popen([sys.executable, "-P", "-m", "conceptry", "train", "digits-eecbm", *words]) as job:
         while job.poll() is None and not checkpoint_paths(killed.checkpoints):
             time.sleep(0.002)
         job.kill()

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch
-from trainer.distributed.devices import device_name, versions
-from trainer.distributed.ranks import Ranks, join_ranks
-from trainer.kernels import available_backends
+from conceptry.trainer.distributed.devices import device_name, versions
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
+from conceptry.trainer.kernels import available_backends
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _run_check(name: str, device: str, seconds: float) -> dict[str, Any]:
         messages, results = Path(scratch, "messages"), Path(scratch, "rows.jsonl")
         results.touch()
         with messages.open("w") as output:
-            command = [sys.executable, "-P", "-m", "trainer.doctor.checks", name, device, scratch]
+            command = [sys.executable, "-P", "-m", "conceptry.trainer.doctor.checks", name, device, scratch]
             process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:
             status = process.wait(max(seconds, 0))

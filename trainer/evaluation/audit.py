@@ -7,21 +7,28 @@ from collections.abc import Callable
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.distributed.devices import device_name
-from trainer.evaluation import concept_leakage
-from trainer.evaluation.breakdown import class_scores
-from trainer.evaluation.concept_head import Projections, concept_head
-from trainer.evaluation.corrections import Corrector, Effects, sample_limit
-from trainer.evaluation.encoded import EncodedSplit, evaluating
-from trainer.evaluation.leakage import leakage
-from trainer.evaluation.reference import MOST_SAMPLES, Reference
-from trainer.evaluation.results import Audit, ConceptClassifier, ConceptLeakage, ConceptScores, Cost
-from trainer.evaluation.scores import own_reference, predict_split, summarise
-from trainer.evaluation.verdict import Accuracy
-from trainer.metrics.statistics import bootstrap_interval, defined, packed, ratio, seeded_order, seeded_rows
-from trainer.metrics.table import Predictions
-from trainer.models.network import Network
-from trainer.models.task import Task
+from conceptry.trainer.distributed.devices import device_name
+from conceptry.trainer.evaluation import concept_leakage
+from conceptry.trainer.evaluation.breakdown import class_scores
+from conceptry.trainer.evaluation.concept_head import Projections, concept_head
+from conceptry.trainer.evaluation.corrections import Corrector, Effects, sample_limit
+from conceptry.trainer.evaluation.encoded import EncodedSplit, evaluating
+from conceptry.trainer.evaluation.leakage import leakage
+from conceptry.trainer.evaluation.reference import MOST_SAMPLES, Reference
+from conceptry.trainer.evaluation.results import Audit, ConceptClassifier, ConceptLeakage, ConceptScores, Cost
+from conceptry.trainer.evaluation.scores import own_reference, predict_split, summarise
+from conceptry.trainer.evaluation.verdict import Accuracy
+from conceptry.trainer.metrics.statistics import (
+    bootstrap_interval,
+    defined,
+    packed,
+    ratio,
+    seeded_order,
+    seeded_rows,
+)
+from conceptry.trainer.metrics.table import Predictions
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.task import Task
 
 LEAST_REPEATS, MOST_REPEATS, SECONDS = 5, 50, 0.5
 PAIRED = ("task_accuracy", "true_concepts")

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conceptry_utils.errors import UserError, suggestion
-from conceptry_utils.files import csv_text, distinct_names
-from conceptry_utils.outputs import Outputs
-from shards.attributes import attributes, value_groups
-from shards.reader import Split
-from shards.sources.splits import natural_order
-from shards.tables.table import name_key
-from trainer.evaluation.results import ClassScores, Subgroup, Subgroups
-from trainer.metrics.concepts import ConceptColumn
-from trainer.metrics.statistics import Array, defined, ratio, wilson_interval
-from trainer.metrics.table import CONDITIONS, METRICS, NO_ANSWER, PER_SUBGROUP, Predictions
-from trainer.models.task import Task
+from conceptry.shards.format.attributes import attributes, value_groups
+from conceptry.shards.reader import Split
+from conceptry.shards.tables.table import name_key
+from conceptry.trainer.evaluation.results import ClassScores, Subgroup, Subgroups
+from conceptry.trainer.metrics.concepts import ConceptColumn
+from conceptry.trainer.metrics.statistics import Array, defined, ratio, wilson_interval
+from conceptry.trainer.metrics.table import CONDITIONS, METRICS, NO_ANSWER, PER_SUBGROUP, Predictions
+from conceptry.trainer.parts.task import Task
+from conceptry.utils.errors import UserError, suggestion
+from conceptry.utils.files import csv_text, distinct_names
+from conceptry.utils.outputs import Outputs
+from conceptry.utils.splits import natural_order
 
 MOST_SUBGROUPS, UNKNOWN = 200, "(unknown)"
 CELLS_AT_ONCE = 5_000_000

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shards.loader import LoaderOptions
-from shards.reader import ShardSet
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation.encoded import EncodedSplit, encode_split, evaluating
-from trainer.evaluation.results import ConceptHead, RandomControl
-from trainer.metrics.statistics import Array, seeded_order
-from trainer.models.annotations import SPARSE_SAMPLES
-from trainer.models.base import Encoding, sparsity_of
-from trainer.models.elastic_net import SMALLEST_WEIGHT, Problem, effective_concepts, solve
-from trainer.models.network import Network
-from trainer.models.sparse_head import fit_sparse
-from trainer.runs.splits import seeded_share
+from conceptry.shards.loading.loader import LoaderOptions
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.evaluation.encoded import EncodedSplit, encode_split, evaluating
+from conceptry.trainer.evaluation.results import ConceptHead, RandomControl
+from conceptry.trainer.metrics.statistics import Array, seeded_order
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import Encoding, sparsity_of
+from conceptry.trainer.parts.elastic_net import SMALLEST_WEIGHT, Problem, effective_concepts, solve
+from conceptry.trainer.parts.fitted_head import SPARSE_SAMPLES
+from conceptry.trainer.parts.sparse_head import fit_sparse
+from conceptry.trainer.runs.splits import seeded_share
 
 MANY_CONCEPTS = 200
 LISTED_IF_DENSE = 10

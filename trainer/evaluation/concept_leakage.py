@@ -15,12 +15,12 @@ from scipy.special import digamma
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.evaluation.fitting import standardizer
-from trainer.evaluation.leakage import cross_correlation
-from trainer.evaluation.results import ConceptLeakage
-from trainer.metrics.statistics import Array, auroc, defined, nanmean, ratio, seeded_rows
-from trainer.models.annotations import Annotations
-from trainer.models.layers import mlp
+from conceptry.trainer.evaluation.fitting import standardizer
+from conceptry.trainer.evaluation.leakage import cross_correlation
+from conceptry.trainer.evaluation.results import ConceptLeakage
+from conceptry.trainer.metrics.statistics import Array, auroc, defined, nanmean, ratio, seeded_rows
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.layers import mlp
 
 MOST_SAMPLES, LEAST_SAMPLES, MOST_PAIRS, MOST_PROBED = 2000, 20, 200, 48
 NEIGHBOURS, JITTER, MOST_DISCRETE = 3, 1e-10, 10

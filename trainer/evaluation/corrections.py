@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from conceptry_utils.console import progress_bar
-from trainer.evaluation.encoded import EncodedSplit
-from trainer.evaluation.reference import Reference
-from trainer.evaluation.results import Curves
-from trainer.models.base import Intervention
-from trainer.models.network import Network
+from conceptry.trainer.evaluation.encoded import EncodedSplit
+from conceptry.trainer.evaluation.reference import Reference
+from conceptry.trainer.evaluation.results import Curves
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import Intervention
+from conceptry.utils.console import progress_bar
 
 log = logging.getLogger(__name__)
 Policy = Literal["random", "uncertainty", "expected_effect"]

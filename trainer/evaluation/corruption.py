@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shards.loader import LoaderOptions, batches_in_order
-from shards.reader import Split
-from trainer.evaluation.corrections import Corrector, sample_limit
-from trainer.evaluation.encoded import EncodedSplit, evaluating
-from trainer.evaluation.reference import Reference
-from trainer.evaluation.results import Curves
-from trainer.metrics.statistics import seeded_rows
-from trainer.models.network import Network
+from conceptry.shards.loading.loader import LoaderOptions, batches_in_order
+from conceptry.shards.reader import Split
+from conceptry.trainer.evaluation.corrections import Corrector, sample_limit
+from conceptry.trainer.evaluation.encoded import EncodedSplit, evaluating
+from conceptry.trainer.evaluation.reference import Reference
+from conceptry.trainer.evaluation.results import Curves
+from conceptry.trainer.metrics.statistics import seeded_rows
+from conceptry.trainer.network.network import Network
 
 BATCH_SIZE = 64
 

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conceptry_utils.errors import UserError
-from shards.batch import Batch
-from shards.loader import LoaderOptions, evaluation_batches
-from shards.reader import ShardSet
-from trainer.distributed.ranks import Ranks
-from trainer.models.annotations import Annotations
-from trainer.models.base import Encoding
-from trainer.models.network import Network
-from trainer.runs.alignment import Alignment
-from trainer.runs.data import require_same_inputs
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import Encoding
+from conceptry.trainer.runs.alignment import Alignment
+from conceptry.trainer.runs.data import require_same_inputs
+from conceptry.utils.errors import UserError
 
 IN_MEMORY_BYTES = 64 << 20  # a larger array lives in a temporary file
 CHUNK_ROWS = 1024

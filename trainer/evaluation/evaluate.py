@@ -9,25 +9,31 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from conceptry_utils.errors import DamagedFile, UserError
-from conceptry_utils.files import read_json, write_json
-from shards.depth import require_same_scale
-from shards.loader import LoaderOptions
-from shards.reader import ShardSet
-from trainer.distributed.ranks import Ranks, join_ranks
-from trainer.evaluation.audit import audit
-from trainer.evaluation.breakdown import check_samples, subgroup_values, subgroups, write_samples
-from trainer.evaluation.concept_head import random_projections
-from trainer.evaluation.corruption import corrupted_curves
-from trainer.evaluation.encoded import encode_split
-from trainer.evaluation.reference import Reference
-from trainer.evaluation.results import AuditedData, RunAudit
-from trainer.evaluation.scores import own_reference, predict_split
-from trainer.runs.data import image_split, open_shards, require_same_scoring, training_annotations
-from trainer.runs.extractor import load_whole_network
-from trainer.runs.folder import RunFolder
-from trainer.runs.splits import as_scored, in_fold
-from trainer.runs.trained import Unseen, overlap_is_ruled_out, trained_by_run, unseen_samples, without_trained
+from conceptry.shards.images.depth import require_same_scale
+from conceptry.shards.loading.loader import LoaderOptions
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
+from conceptry.trainer.evaluation.audit import audit
+from conceptry.trainer.evaluation.breakdown import check_samples, subgroup_values, subgroups, write_samples
+from conceptry.trainer.evaluation.concept_head import random_projections
+from conceptry.trainer.evaluation.corruption import corrupted_curves
+from conceptry.trainer.evaluation.encoded import encode_split
+from conceptry.trainer.evaluation.reference import Reference
+from conceptry.trainer.evaluation.results import AuditedData, RunAudit
+from conceptry.trainer.evaluation.scores import own_reference, predict_split
+from conceptry.trainer.runs.data import image_split, open_shards, require_same_scoring, training_annotations
+from conceptry.trainer.runs.extractor import load_whole_network
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.splits import as_scored, in_fold
+from conceptry.trainer.runs.trained import (
+    Unseen,
+    overlap_is_ruled_out,
+    trained_by_run,
+    unseen_samples,
+    without_trained,
+)
+from conceptry.utils.errors import DamagedFile, UserError
+from conceptry.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 3  # raise it when a measure changes, and stored audits are computed again where they can be

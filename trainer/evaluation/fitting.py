@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from trainer.models.layers import mlp
+from conceptry.trainer.parts.layers import mlp
 
 HIDDEN_UNITS, BATCH_ROWS = 128, 128
 STEPS, STEPS_BETWEEN_CHECKS, PATIENCE = 300, 10, 6

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.evaluation.encoded import EncodedSplit
-from trainer.evaluation.fitting import fit_network, standardizer
-from trainer.evaluation.results import Leakage
-from trainer.metrics.concepts import columns
-from trainer.metrics.statistics import defined, derangement, nanmean, ratio, seeded_rows
-from trainer.models.task import ConceptSpace, Task
+from conceptry.trainer.evaluation.encoded import EncodedSplit
+from conceptry.trainer.evaluation.fitting import fit_network, standardizer
+from conceptry.trainer.evaluation.results import Leakage
+from conceptry.trainer.metrics.concepts import columns
+from conceptry.trainer.metrics.statistics import defined, derangement, nanmean, ratio, seeded_rows
+from conceptry.trainer.parts.task import ConceptSpace, Task
 
 MOST_SAMPLES, LEAST_SAMPLES = 6000, 20
 MOST_PAIRS = 1_000_000  # of a concept and a dimension, whose correlations are taken

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shards.source import UNLABELLED
-from trainer.evaluation.fitting import fit_network, standardizer
-from trainer.metrics.statistics import Array
-from trainer.models.annotations import Annotations, row_hashes
-from trainer.models.task import ConceptSpace, Task
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.trainer.evaluation.fitting import fit_network, standardizer
+from conceptry.trainer.metrics.statistics import Array
+from conceptry.trainer.parts.annotations import Annotations, row_hashes
+from conceptry.trainer.parts.task import ConceptSpace, Task
 
 MOST_SAMPLES = 20_000
 TRUSTED_COUNT = 5  # a concept vector seen this often is answered with its labels' frequencies

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from trainer.metrics.table import CONDITIONS, Figures
+from conceptry.trainer.metrics.table import CONDITIONS, Figures
 
 
 class Verdict(BaseModel):

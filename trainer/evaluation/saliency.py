@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.process import patched
-from trainer.models.backbones import TINY
-from trainer.models.network import Network
+from conceptry.trainer.backbones.backbone import TINY
+from conceptry.trainer.network.network import Network
+from conceptry.utils.errors import UserError
+from conceptry.utils.process import patched
 
 Choice = Callable[[Tensor], Tensor]  # from the concepts' values (B, K) to the columns to draw (B, J)
 

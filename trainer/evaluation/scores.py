@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.evaluation.encoded import EncodedSplit, allocate, evaluating
-from trainer.evaluation.reference import MOST_SAMPLES, Reference, concept_bound
-from trainer.evaluation.results import Scores
-from trainer.evaluation.verdict import judge
-from trainer.metrics.concepts import ConceptColumn, columns
-from trainer.metrics.statistics import Array, derangement, seeded_order, seeded_rows
-from trainer.metrics.table import CONDITIONS, NO_ANSWER, Predictions, measure
-from trainer.models.base import Intervention
-from trainer.models.network import Network
-from trainer.models.task import Task
+from conceptry.trainer.evaluation.encoded import EncodedSplit, allocate, evaluating
+from conceptry.trainer.evaluation.reference import MOST_SAMPLES, Reference, concept_bound
+from conceptry.trainer.evaluation.results import Scores
+from conceptry.trainer.evaluation.verdict import judge
+from conceptry.trainer.metrics.concepts import ConceptColumn, columns
+from conceptry.trainer.metrics.statistics import Array, derangement, seeded_order, seeded_rows
+from conceptry.trainer.metrics.table import CONDITIONS, NO_ANSWER, Predictions, measure
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import Intervention
+from conceptry.trainer.parts.task import Task
 
 MOST_DONORS = 2000
 RULED_OUT = 0.1  # concepts rule a class out if they leave it at most this share of its prior probability

@@ -5,9 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from conceptry_utils.console import figure, figure_table
-from trainer.evaluation.corrections import CURVES
-from trainer.evaluation.results import (
+from conceptry.trainer.evaluation.corrections import CURVES
+from conceptry.trainer.evaluation.results import (
     ClassScores,
     ConceptLeakage,
     ConceptScores,
@@ -18,7 +17,8 @@ from trainer.evaluation.results import (
     Subgroups,
     Verdict,
 )
-from trainer.metrics.table import CONCEPT_LEAKAGE, LEAKAGE, METRICS, PER_CLASS
+from conceptry.trainer.metrics.table import CONCEPT_LEAKAGE, LEAKAGE, METRICS, PER_CLASS
+from conceptry.utils.console import figure, figure_table
 
 ROWS_SHOWN, MOST_IN_MATRIX = 20, 10
 _PER_CONCEPT = {

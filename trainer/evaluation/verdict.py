@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.evaluation.results import Verdict
-from trainer.metrics.statistics import Array, wilson_interval
-from trainer.metrics.table import NO_ANSWER, Predictions
+from conceptry.trainer.evaluation.results import Verdict
+from conceptry.trainer.metrics.statistics import Array, wilson_interval
+from conceptry.trainer.metrics.table import NO_ANSWER, Predictions
 
 LEAST_SAMPLES = 20  # to call a model no better than chance, or to rest a verdict on wrong concepts
 HIDDEN = 0.1  # share of the accuracy above chance by which concept values must beat the true concepts

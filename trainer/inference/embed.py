@@ -6,17 +6,17 @@ import torch
 from pydantic import JsonValue
 from torch import Tensor
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch
-from shards.features import recorded_recipe, write_features
-from shards.manifest import Manifest
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.distributed.ranks import Ranks
-from trainer.models.backbones import Backbone, BackboneConfig, Precision, precision_on
-from trainer.runs.data import open_shards
-from trainer.runs.extractor import backbone_digest, frozen_backbone
+from conceptry.shards.format.manifest import Manifest
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.writing.features import recorded_recipe, write_features
+from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, Precision, precision_on
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.runs.data import open_shards
+from conceptry.trainer.runs.extractor import backbone_digest, frozen_backbone
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch
 
 
 def embed(

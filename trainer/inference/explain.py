@@ -12,17 +12,17 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from conceptry_utils.console import progress_bar
-from conceptry_utils.errors import UserError, suggestion
-from conceptry_utils.files import distinct_names
-from conceptry_utils.outputs import Outputs
-from shards.pixels import for_display
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.evaluation.saliency import Choice, concept_maps, likeliest
-from trainer.inference import inputs
-from trainer.inference.inputs import Unreadable
-from trainer.models.network import Network
-from trainer.runs.extractor import load_whole_network
+from conceptry.shards.images.pixels import for_display
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.evaluation.saliency import Choice, concept_maps, likeliest
+from conceptry.trainer.inference import inputs
+from conceptry.trainer.inference.inputs import Unreadable
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.runs.extractor import load_whole_network
+from conceptry.utils.console import progress_bar
+from conceptry.utils.errors import UserError, suggestion
+from conceptry.utils.files import distinct_names
+from conceptry.utils.outputs import Outputs
 
 CONCEPTS_DRAWN, BATCH_SIZE, PANELS_IN_A_ROW = 12, 8, 4
 

@@ -11,11 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import json_text
-from conceptry_utils.locations import last_name, without_folders
-from conceptry_utils.outputs import Outputs, digest_of, sealed
-from trainer.inference.export_folder import (
+from conceptry.trainer.backbones.backbone import TimmRecord
+from conceptry.trainer.inference.export_folder import (
     DESCRIPTION,
     FILES,
     INSTRUCTIONS,
@@ -27,16 +24,19 @@ from trainer.inference.export_folder import (
     description_of,
     vouched,
 )
-from trainer.inference.resize import Resize
-from trainer.models.backbones import TimmRecord
-from trainer.models.base import Intervention, ModelConfig
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import build_model
-from trainer.runs.extractor import load_whole_network
-from trainer.runs.folder import RunFolder
-from trainer.runs.old_books import refuse_individuals
-from trainer.runs.trained import remember_export
-from trainer.runs.weights import save_model
+from conceptry.trainer.inference.resize import Resize
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.registry import build_model
+from conceptry.trainer.parts.contract import Intervention, ModelConfig
+from conceptry.trainer.runs.extractor import load_whole_network
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.old_books import refuse_individuals
+from conceptry.trainer.runs.trained import remember_export
+from conceptry.trainer.runs.weights import save_model
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import json_text
+from conceptry.utils.locations import last_name, without_folders
+from conceptry.utils.outputs import Outputs, digest_of, sealed
 
 
 class _Program(nn.Module):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from jinja2 import Template
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.outputs import BLANK_SEAL, digest_of, is_unchanged
-from trainer.models.network import NetworkConfig
-from trainer.models.registry import short_model_name
-from trainer.runs.weights import MODEL_VERSION, read_tensors
+from conceptry.trainer.network.network import NetworkConfig
+from conceptry.trainer.network.registry import short_model_name
+from conceptry.trainer.runs.weights import MODEL_VERSION, read_tensors
+from conceptry.utils.errors import UserError
+from conceptry.utils.outputs import BLANK_SEAL, digest_of, is_unchanged
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS, README = "export.json", "model.safetensors", "README.md"

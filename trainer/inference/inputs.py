@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from conceptry_utils.errors import UserError
-from shards.images import AnyImage, prepare_image
-from shards.sources.layout import list_images
-from trainer.models.network import NetworkConfig
+from conceptry.shards.images.decoding import AnyImage, prepare_image
+from conceptry.shards.sources.files.layout import list_images
+from conceptry.trainer.network.network import NetworkConfig
+from conceptry.utils.errors import UserError
 
 BATCH_SIZE = 64
 

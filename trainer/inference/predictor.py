@@ -10,18 +10,18 @@ import torch
 from jinja2 import Template
 from torch import Tensor
 
-from conceptry_utils.errors import UserError, suggestion
-from shards.attributes import Attribute, value_groups
-from shards.images import AnyImage
-from shards.tables.numbers import readings
-from shards.tables.table import name_key
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.inference import inputs
-from trainer.inference.inputs import Unreadable
-from trainer.models.base import Encoding, Intervention
-from trainer.models.network import Network
-from trainer.models.trust import trusting_code
-from trainer.runs.extractor import load_whole_network
+from conceptry.shards.format.attributes import Attribute, value_groups
+from conceptry.shards.images.decoding import AnyImage
+from conceptry.shards.tables.numbers import readings
+from conceptry.shards.tables.table import name_key
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.inference import inputs
+from conceptry.trainer.inference.inputs import Unreadable
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.network.trust import trusting_code
+from conceptry.trainer.parts.contract import Encoding, Intervention
+from conceptry.trainer.runs.extractor import load_whole_network
+from conceptry.utils.errors import UserError, suggestion
 
 CONCEPTS_SHOWN = 12
 _NOTEBOOK = Template(

@@ -7,7 +7,7 @@ This repeats that to the bit.
 import torch
 from torch import Tensor, nn
 
-from shards.settings import Preprocessing
+from conceptry.shards.images.settings import Preprocessing
 
 
 class Resize(nn.Module):

@@ -8,20 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from conceptry_utils.console import progress_bar
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import csv_text, distinct_names
-from conceptry_utils.launch import Launch
-from conceptry_utils.outputs import Outputs
-from shards.workers import ordered_map
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.distributed.ranks import Ranks
-from trainer.inference import inputs
-from trainer.inference.inputs import Unreadable
-from trainer.inference.predictor import Settings, intervention_of
-from trainer.models.base import Intervention
-from trainer.models.network import Network
-from trainer.runs.extractor import load_whole_network
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.inference import inputs
+from conceptry.trainer.inference.inputs import Unreadable
+from conceptry.trainer.inference.predictor import Settings, intervention_of
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import Intervention
+from conceptry.trainer.runs.extractor import load_whole_network
+from conceptry.utils.console import progress_bar
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import csv_text, distinct_names
+from conceptry.utils.launch import Launch
+from conceptry.utils.outputs import Outputs
+from conceptry.utils.workers import ordered_map
 
 
 def write_predictions(

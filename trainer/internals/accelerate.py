@@ -9,8 +9,8 @@ import torch
 from accelerate import DeepSpeedPlugin
 from accelerate.state import AcceleratorState
 
-from conceptry_utils.launch import Launch
-from conceptry_utils.process import environment
+from conceptry.utils.launch import Launch
+from conceptry.utils.process import environment
 
 
 @contextmanager

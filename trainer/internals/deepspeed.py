@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.process import patched
+from conceptry.utils.errors import UserError
+from conceptry.utils.process import patched
 
 
 def import_deepspeed(device: torch.device) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from conceptry_utils.process import patched
+from conceptry.utils.process import patched
 
 
 def encode_without_padding(model: Any, tokens: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The Langevin chain of EE-CBM, in three back ends. This package needs only torch and cuda-bindings."""
 
-from trainer.kernels.chain import BackendUnavailable, ChainSettings, EnergyWeights
-from trainer.kernels.philox import normal_noise
-from trainer.kernels.sampler import Backend, Sampler, available_backends
+from conceptry.trainer.kernels.chain import BackendUnavailable, ChainSettings, EnergyWeights
+from conceptry.trainer.kernels.philox import normal_noise
+from conceptry.trainer.kernels.sampler import Backend, Sampler, available_backends
 
 __all__ = [
     "Backend",

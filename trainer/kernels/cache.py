@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import cache_folder, write_file
-from trainer.kernels.chain import BackendUnavailable
+from conceptry.trainer.kernels.chain import BackendUnavailable
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import cache_folder, write_file
 
 logger = logging.getLogger(__name__)
 

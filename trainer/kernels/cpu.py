@@ -14,9 +14,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainer.internals.torch import NATIVE_LIBRARY
-from trainer.kernels.cache import SOURCES, cached_build
-from trainer.kernels.chain import MAX_INFLATION, BackendUnavailable, ChainSettings, EnergyWeights, Form
+from conceptry.trainer.internals.torch import NATIVE_LIBRARY
+from conceptry.trainer.kernels.cache import SOURCES, cached_build
+from conceptry.trainer.kernels.chain import (
+    MAX_INFLATION,
+    BackendUnavailable,
+    ChainSettings,
+    EnergyWeights,
+    Form,
+)
 
 # Named instruction sets, never -march=native: one cache serves every kind of node in a cluster.
 ISA_FLAGS = {"avx512": ["-mavx512f", "-mavx512dq", "-mfma"], "avx2": ["-mavx2", "-mfma"], "portable": []}

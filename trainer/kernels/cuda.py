@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trainer.kernels.chain import BackendUnavailable, ChainSettings, EnergyWeights, Form, factorize
-from trainer.kernels.cuda_graphs import ChainGraph, DirectGraph, HiddenGraph
-from trainer.kernels.cuda_runtime import Runtime
-from trainer.kernels.philox import keyed_noise, step_key
-from trainer.kernels.reference import ReferenceChain
+from conceptry.trainer.kernels.chain import BackendUnavailable, ChainSettings, EnergyWeights, Form, factorize
+from conceptry.trainer.kernels.cuda_graphs import ChainGraph, DirectGraph, HiddenGraph
+from conceptry.trainer.kernels.cuda_runtime import Runtime
+from conceptry.trainer.kernels.philox import keyed_noise, step_key
+from conceptry.trainer.kernels.reference import ReferenceChain
 
 MAX_GRAPHS = 8  # a run has few batch sizes: full and last, for training and for validation
 # On the check's chain, drift and noise each move z by about 1, so a fault shows as an error of that order.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from trainer.kernels.chain import ChainSettings, EnergyWeights, GramFactors
-from trainer.kernels.cuda_runtime import BLOCK_THREADS, POINTERS, Arguments, Runtime
+from conceptry.trainer.kernels.chain import ChainSettings, EnergyWeights, GramFactors
+from conceptry.trainer.kernels.cuda_runtime import BLOCK_THREADS, POINTERS, Arguments, Runtime
 
 ALIGNMENT = 8  # columns: 16 bytes of bf16, as tensor cores and vector loads need
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.kernels.cache import SOURCES, cached_build
-from trainer.kernels.chain import BackendUnavailable
+from conceptry.trainer.kernels.cache import SOURCES, cached_build
+from conceptry.trainer.kernels.chain import BackendUnavailable
 
 SOURCE = SOURCES / "langevin.cu"
 BLOCK_THREADS = 128  # the source's __launch_bounds__

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from trainer.kernels.chain import ChainSettings, EnergyWeights, Form, GramFactors, factorize
-from trainer.kernels.philox import keyed_noise
+from conceptry.trainer.kernels.chain import ChainSettings, EnergyWeights, Form, GramFactors, factorize
+from conceptry.trainer.kernels.philox import keyed_noise
 
 
 class ReferenceChain:

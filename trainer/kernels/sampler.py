@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from trainer.kernels.chain import BackendUnavailable, Chain, ChainSettings, EnergyWeights
-from trainer.kernels.cpu import CpuChain
-from trainer.kernels.cuda import open_cuda
-from trainer.kernels.philox import step_key
-from trainer.kernels.reference import ReferenceChain
+from conceptry.trainer.kernels.chain import BackendUnavailable, Chain, ChainSettings, EnergyWeights
+from conceptry.trainer.kernels.cpu import CpuChain
+from conceptry.trainer.kernels.cuda import open_cuda
+from conceptry.trainer.kernels.philox import step_key
+from conceptry.trainer.kernels.reference import ReferenceChain
 
 logger = logging.getLogger(__name__)
 

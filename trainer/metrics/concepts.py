@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainer.metrics.statistics import Array, auroc, calibration_error, f1, macro_f1, nanmean, ratio
-from trainer.models.task import Task
+from conceptry.trainer.metrics.statistics import Array, auroc, calibration_error, f1, macro_f1, nanmean, ratio
+from conceptry.trainer.parts.task import Task
 
 
 @dataclass(frozen=True)

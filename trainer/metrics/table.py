@@ -12,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from trainer.metrics.concepts import ConceptColumn, ConceptCounts
-from trainer.metrics.statistics import Array, auroc, defined, macro_f1, nanmean, ratio, recalls
+from conceptry.trainer.metrics.concepts import ConceptColumn, ConceptCounts
+from conceptry.trainer.metrics.statistics import Array, auroc, defined, macro_f1, nanmean, ratio, recalls
 
 NO_ANSWER = -1
 Figures = Mapping[str, float | None]  # by a metric's name; None where it is undefined

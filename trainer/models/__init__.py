@@ -1,1 +1,1 @@
-"""Concept models and backbones. Nothing here knows of ranks, accelerate, DeepSpeed or Ray."""
+"""The concept models, one in each file. None knows of ranks, accelerate, DeepSpeed or Ray."""

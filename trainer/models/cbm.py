@@ -6,13 +6,21 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from shards.batch import Batch
-from trainer.models.annotations import Annotations, FittedHead
-from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
-from trainer.models.criterion import Criterion
-from trainer.models.idle import NO_HEAD_LAYER, NO_HEAD_RATE, Conditions, Idle
-from trainer.models.layers import MOST_UNITS, mlp
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import (
+    ConceptModel,
+    Encoding,
+    Intervention,
+    Output,
+    SparseHeadConfig,
+    Step,
+)
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.fitted_head import FittedHead
+from conceptry.trainer.parts.idle import NO_HEAD_LAYER, NO_HEAD_RATE, Conditions, Idle
+from conceptry.trainer.parts.layers import MOST_UNITS, mlp
+from conceptry.trainer.parts.task import Task
 
 
 class CBMConfig(SparseHeadConfig):

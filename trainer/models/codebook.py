@@ -10,15 +10,23 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from shards.source import UNLABELLED
-from trainer.models.annotations import HEAD_PENALTY, Annotations, FittedHead
-from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
-from trainer.models.book import LEAST_SHARED, class_cells, concept_vectors
-from trainer.models.criterion import Criterion, all_known_on_cpu
-from trainer.models.idle import NO_HEAD_RATE, SPARSE_PENALTY, Conditions, Idle
-from trainer.models.layers import MOST_UNITS, mlp
-from trainer.models.task import ConceptSpace, Task
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.book import LEAST_SHARED, class_cells, concept_vectors
+from conceptry.trainer.parts.contract import (
+    ConceptModel,
+    Encoding,
+    Intervention,
+    Output,
+    SparseHeadConfig,
+    Step,
+)
+from conceptry.trainer.parts.criterion import Criterion, all_known_on_cpu
+from conceptry.trainer.parts.fitted_head import HEAD_PENALTY, FittedHead
+from conceptry.trainer.parts.idle import NO_HEAD_RATE, SPARSE_PENALTY, Conditions, Idle
+from conceptry.trainer.parts.layers import MOST_UNITS, mlp
+from conceptry.trainer.parts.task import ConceptSpace, Task
 
 MISMATCH = math.log(1e-6)  # added to a vector's score for each correction that it contradicts
 RAREST = 1e-4  # of a concept's rates

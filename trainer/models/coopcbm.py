@@ -5,13 +5,13 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from trainer.models.base import Encoding, FormConfig, Step
-from trainer.models.global_batch import global_batch
-from trainer.models.idle import Conditions, Idle
-from trainer.models.layers import MOST_UNITS
-from trainer.models.logitcbm import LogitCBM, LogitCBMConfig
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.models.logitcbm import LogitCBM, LogitCBMConfig
+from conceptry.trainer.parts.contract import Encoding, FormConfig, Step
+from conceptry.trainer.parts.global_batch import global_batch
+from conceptry.trainer.parts.idle import Conditions, Idle
+from conceptry.trainer.parts.layers import MOST_UNITS
+from conceptry.trainer.parts.task import Task
 
 NO_PAIRS = 1e-6  # a count of pairs below this is rounding
 

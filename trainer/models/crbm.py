@@ -5,14 +5,29 @@ from typing import Self
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from shards.batch import Batch
-from trainer.models.annotations import FITTED_HEAD, HEAD_PENALTY, Annotations, FittedHead
-from trainer.models.base import ConceptModel, Encoding, Intervention, Output, SparseHeadConfig, Step
-from trainer.models.criterion import Criterion
-from trainer.models.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
-from trainer.models.idle import NO_FITTED_HEAD, NO_HEAD_LAYER, SPARSE_PENALTY, Conditions, Idle, all_idle
-from trainer.models.layers import MOST_UNITS, Standardizer, mlp
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import (
+    ConceptModel,
+    Encoding,
+    Intervention,
+    Output,
+    SparseHeadConfig,
+    Step,
+)
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
+from conceptry.trainer.parts.fitted_head import FITTED_HEAD, HEAD_PENALTY, FittedHead
+from conceptry.trainer.parts.idle import (
+    NO_FITTED_HEAD,
+    NO_HEAD_LAYER,
+    SPARSE_PENALTY,
+    Conditions,
+    Idle,
+    all_idle,
+)
+from conceptry.trainer.parts.layers import MOST_UNITS, Standardizer, mlp
+from conceptry.trainer.parts.task import Task
 
 
 class CRBMConfig(SparseHeadConfig):

@@ -11,11 +11,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from trainer.models.base import ConceptModel, Encoding, FormConfig, Intervention, Output, Step
-from trainer.models.idle import NO_HEAD_RATE, Conditions, Idle
-from trainer.models.layers import MOST_UNITS
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, FormConfig, Intervention, Output, Step
+from conceptry.trainer.parts.idle import NO_HEAD_RATE, Conditions, Idle
+from conceptry.trainer.parts.layers import MOST_UNITS
+from conceptry.trainer.parts.task import Task
 
 
 class ECBMConfig(FormConfig):

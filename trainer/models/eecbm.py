@@ -10,18 +10,19 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from conceptry_utils.errors import UserError
-from shards.batch import Batch
-from shards.settings import Frozen
-from trainer.kernels import BackendUnavailable, ChainSettings, EnergyWeights, Sampler
-from trainer.models.annotations import FITTED_HEAD, HEAD_PENALTY, Annotations, FittedHead
-from trainer.models.base import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
-from trainer.models.criterion import Criterion
-from trainer.models.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
-from trainer.models.global_batch import global_batch
-from trainer.models.idle import NO_FITTED_HEAD, Conditions, Idle, all_idle
-from trainer.models.layers import MOST_UNITS, GroupedReadout, standardize
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.kernels import BackendUnavailable, ChainSettings, EnergyWeights, Sampler
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
+from conceptry.trainer.parts.fitted_head import FITTED_HEAD, HEAD_PENALTY, FittedHead
+from conceptry.trainer.parts.global_batch import global_batch
+from conceptry.trainer.parts.idle import NO_FITTED_HEAD, Conditions, Idle, all_idle
+from conceptry.trainer.parts.layers import MOST_UNITS, GroupedReadout, standardize
+from conceptry.trainer.parts.task import Task
+from conceptry.utils.errors import UserError
+from conceptry.utils.frozen import Frozen
 
 
 class LangevinConfig(Frozen):

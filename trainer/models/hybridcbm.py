@@ -6,10 +6,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.models.base import Encoding, Intervention, Output
-from trainer.models.idle import Conditions, Idle
-from trainer.models.logitcbm import LogitCBM, LogitCBMConfig
-from trainer.models.task import Task
+from conceptry.trainer.models.logitcbm import LogitCBM, LogitCBMConfig
+from conceptry.trainer.parts.contract import Encoding, Intervention, Output
+from conceptry.trainer.parts.idle import Conditions, Idle
+from conceptry.trainer.parts.task import Task
 
 
 class HybridCBMConfig(LogitCBMConfig):

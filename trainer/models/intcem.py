@@ -9,12 +9,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from shards.source import UNLABELLED
-from trainer.models.base import Encoding, Intervention, Step
-from trainer.models.cem import CEM, CEMConfig
-from trainer.models.layers import GroupedReadout, Standardizer
-from trainer.models.task import Task
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.models.cem import CEM, CEMConfig
+from conceptry.trainer.parts.contract import Encoding, Intervention, Step
+from conceptry.trainer.parts.layers import GroupedReadout, Standardizer
+from conceptry.trainer.parts.task import Task
 
 _NEVER = -1e4  # a score
 

@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from shards.batch import Batch
-from trainer.models.annotations import Annotations
-from trainer.models.base import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
+from conceptry.trainer.parts.task import Task
 
 
 class LogitCBMConfig(ModelConfig):

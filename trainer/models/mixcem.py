@@ -8,13 +8,14 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from trainer.models.annotations import Annotations, minimise
-from trainer.models.base import Encoding, Step
-from trainer.models.cem import CEM, CEMConfig
-from trainer.models.criterion import Criterion
-from trainer.models.global_batch import global_batch
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.models.cem import CEM, CEMConfig
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import Encoding, Step
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.fitted_head import minimise
+from conceptry.trainer.parts.global_batch import global_batch
+from conceptry.trainer.parts.task import Task
 
 
 class MixCEMConfig(CEMConfig):

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from trainer.models.base import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
-from trainer.models.layers import MOST_UNITS, mlp
-from trainer.models.task import Task
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
+from conceptry.trainer.parts.layers import MOST_UNITS, mlp
+from conceptry.trainer.parts.task import Task
 
 
 class SCBMConfig(ModelConfig):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shards.batch import Batch
-from shards.source import UNLABELLED
-from trainer.models.base import ConceptModel, Encoding, Intervention, Output, Step
-from trainer.models.coopcbm import NO_PAIRS, CoopCBMConfig
-from trainer.models.ecbm import ECBMConfig
-from trainer.models.global_batch import global_batch
-from trainer.models.layers import mlp
-from trainer.models.task import Task
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.models.coopcbm import NO_PAIRS, CoopCBMConfig
+from conceptry.trainer.models.ecbm import ECBMConfig
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, Output, Step
+from conceptry.trainer.parts.global_batch import global_batch
+from conceptry.trainer.parts.layers import mlp
+from conceptry.trainer.parts.task import Task
 
 
 class SimplifiedECBM(ConceptModel):

@@ -6,10 +6,9 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from conceptry_utils.locations import last_name, without_folders
-from trainer.evaluation.breakdown import UNKNOWN
-from trainer.evaluation.results import AuditedData, ClassScores, Subgroup
-from trainer.metrics.table import (
+from conceptry.trainer.evaluation.breakdown import UNKNOWN
+from conceptry.trainer.evaluation.results import AuditedData, ClassScores, Subgroup
+from conceptry.trainer.metrics.table import (
     CONCEPT_LEAKAGE,
     CONDITIONS,
     LEAKAGE,
@@ -18,9 +17,10 @@ from trainer.metrics.table import (
     PER_CONCEPT,
     Figures,
 )
-from trainer.report.settings import Setting, Study, grouped, over_seeds
-from trainer.report.sources import Run
-from trainer.report.tables import COUNT, Cell, Number, Table
+from conceptry.trainer.report.settings import Setting, Study, grouped, over_seeds
+from conceptry.trainer.report.sources import Run
+from conceptry.trainer.report.tables import COUNT, Cell, Number, Table
+from conceptry.utils.locations import last_name, without_folders
 
 KINDS = {
     "uses": "uses concepts",

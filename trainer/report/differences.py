@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from trainer.evaluation.audit import PAIRED
-from trainer.metrics.statistics import Array, unpacked
-from trainer.metrics.table import METRICS
-from trainer.report.settings import Setting, Study, grouped
-from trainer.report.sources import Run
-from trainer.report.tables import COUNT, Cell, Number, Table
+from conceptry.trainer.evaluation.audit import PAIRED
+from conceptry.trainer.metrics.statistics import Array, unpacked
+from conceptry.trainer.metrics.table import METRICS
+from conceptry.trainer.report.settings import Setting, Study, grouped
+from conceptry.trainer.report.sources import Run
+from conceptry.trainer.report.tables import COUNT, Cell, Number, Table
 
 
 class Difference(NamedTuple):

@@ -15,12 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from trainer.evaluation.corrections import CURVES, POLICIES
-from trainer.metrics.table import CONDITIONS, METRICS
-from trainer.report.contents import LEAKAGE_SHOWN, LEAST_RUNS_FOR_CORRELATION
-from trainer.report.gallery import Examples
-from trainer.report.settings import RESIDUAL_KEY, Setting, Study, validation_accuracy
-from trainer.report.tables import one_line
+from conceptry.trainer.evaluation.corrections import CURVES, POLICIES
+from conceptry.trainer.metrics.table import CONDITIONS, METRICS
+from conceptry.trainer.report.contents import LEAKAGE_SHOWN, LEAST_RUNS_FOR_CORRELATION
+from conceptry.trainer.report.gallery import Examples
+from conceptry.trainer.report.settings import RESIDUAL_KEY, Setting, Study, validation_accuracy
+from conceptry.trainer.report.tables import one_line
 
 COLOURS = "#2f6fd0 #e8822a #1f9e78 #d1495b #8659c4 #8c613c #d670b5 #5d6b7c #a9a419 #22b1cc".split()  # noqa: SIM905
 MARKERS, GREY, LIGHT = "osD^vPX", "#8a94a3", "#e1e5ec"

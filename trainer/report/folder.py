@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from conceptry_utils.outputs import Outputs, digest_of, is_unchanged
+from conceptry.utils.outputs import Outputs, digest_of, is_unchanged
 
 PAGE_NAME, EXAMPLES_NAME = "report.html", "examples.html"
 # What nearly every report has. The other names are known only after the audits.

@@ -13,23 +13,23 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from conceptry_utils.errors import UserError
-from shards.batch import Batch
-from shards.loader import LoaderOptions, batches_in_order
-from shards.reader import ShardSet, Split
-from shards.transform import Box, centre_box
-from trainer.distributed.devices import choose_device
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation.encoded import EncodedSplit, encode_batches, evaluating
-from trainer.evaluation.evaluate import run_shards
-from trainer.evaluation.saliency import by_attention, concept_maps, likeliest
-from trainer.metrics.statistics import Array, seeded_rows
-from trainer.models.base import Encoding, Intervention
-from trainer.models.codebook import Codebook
-from trainer.models.network import Network
-from trainer.report.sources import Run
-from trainer.runs.data import image_split
-from trainer.runs.extractor import load_whole_network
+from conceptry.shards.images.transform import Box, centre_box
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.loading.loader import LoaderOptions, batches_in_order
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.trainer.distributed.devices import choose_device
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.evaluation.encoded import EncodedSplit, encode_batches, evaluating
+from conceptry.trainer.evaluation.evaluate import run_shards
+from conceptry.trainer.evaluation.saliency import by_attention, concept_maps, likeliest
+from conceptry.trainer.metrics.statistics import Array, seeded_rows
+from conceptry.trainer.models.codebook import Codebook
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import Encoding, Intervention
+from conceptry.trainer.report.sources import Run
+from conceptry.trainer.runs.data import image_split
+from conceptry.trainer.runs.extractor import load_whole_network
+from conceptry.utils.errors import UserError
 
 GALLERY_DRAW, BATCH_SIZE = 400, 32
 MAPPED_CLASSES, MAPPED_SAMPLES, LEAST_MAPPED, MAPPED_WIDTH = 10, 300, 10, 50

@@ -12,18 +12,18 @@ from typing import Any
 
 import jinja2
 
-from conceptry_utils.locations import last_name, without_folders
-from conceptry_utils.outputs import BLANK_SEAL, sealed
-from trainer.distributed.devices import choose_device, torch_settings, versions
-from trainer.evaluation.results import Verdict
-from trainer.report import contents, figures
-from trainer.report.differences import differences_table
-from trainer.report.figures import Picture
-from trainer.report.folder import EXAMPLES_NAME, PAGE_NAME, ReportFolder
-from trainer.report.gallery import examples
-from trainer.report.settings import Setting, Study, studies
-from trainer.report.sources import gather
-from trainer.report.tables import Number, Table
+from conceptry.trainer.distributed.devices import choose_device, torch_settings, versions
+from conceptry.trainer.evaluation.results import Verdict
+from conceptry.trainer.report import contents, figures
+from conceptry.trainer.report.differences import differences_table
+from conceptry.trainer.report.figures import Picture
+from conceptry.trainer.report.folder import EXAMPLES_NAME, PAGE_NAME, ReportFolder
+from conceptry.trainer.report.gallery import examples
+from conceptry.trainer.report.settings import Setting, Study, studies
+from conceptry.trainer.report.sources import gather
+from conceptry.trainer.report.tables import Number, Table
+from conceptry.utils.locations import last_name, without_folders
+from conceptry.utils.outputs import BLANK_SEAL, sealed
 
 log = logging.getLogger(__name__)
 REMARKS_SHOWN = 5
@@ -140,7 +140,7 @@ def _files(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _templates() -> jinja2.Environment:
-    assets = resources.files("trainer.report") / "assets"
+    assets = resources.files("conceptry.trainer.report") / "assets"
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (assets / name).read_text(encoding="utf-8")),
         autoescape=True,

@@ -9,13 +9,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from conceptry_utils.locations import last_name, without_folders
-from trainer.config.changes import FREE_KEYS
-from trainer.evaluation.results import Verdict
-from trainer.metrics.statistics import pareto_front
-from trainer.models.registry import short_model_name
-from trainer.report.sources import Goal, Remark, Run, Sources
-from trainer.report.tables import Number
+from conceptry.trainer.config.changes import FREE_KEYS
+from conceptry.trainer.evaluation.results import Verdict
+from conceptry.trainer.metrics.statistics import pareto_front
+from conceptry.trainer.network.registry import short_model_name
+from conceptry.trainer.report.sources import Goal, Remark, Run, Sources
+from conceptry.trainer.report.tables import Number
+from conceptry.utils.locations import last_name, without_folders
 
 T = TypeVar("T")
 RESIDUAL_KEY, DISENTANGLER_KEY = "model.residual_size", "model.disentangler.name"

@@ -10,17 +10,17 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from conceptry_utils.console import progress_bar
-from conceptry_utils.errors import DamagedFile, UserError
-from conceptry_utils.files import read_json
-from trainer.config.documents import flatten
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation.evaluate import FORMAT_VERSION as AUDIT_VERSION
-from trainer.evaluation.evaluate import audit_run, stored_audits
-from trainer.evaluation.results import RunAudit, Scores
-from trainer.metrics.table import Figures
-from trainer.runs.folder import RunFolder
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.evaluation.evaluate import FORMAT_VERSION as AUDIT_VERSION
+from conceptry.trainer.evaluation.evaluate import audit_run, stored_audits
+from conceptry.trainer.evaluation.results import RunAudit, Scores
+from conceptry.trainer.metrics.table import Figures
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.console import progress_bar
+from conceptry.utils.errors import DamagedFile, UserError
+from conceptry.utils.files import read_json
 
 log = logging.getLogger(__name__)
 SEARCH_FILE, SEARCH_VERSION = "search.json", 2

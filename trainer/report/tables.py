@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from conceptry_utils.files import csv_text
+from conceptry.utils.files import csv_text
 
 COUNT = ",.0f"
 LATEX_LINE, LATEX_CELL = 78, 22  # characters in 345 pt, and in a cell before it wraps

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conceptry_utils.errors import UserError, suggestion
-from shards.attributes import value_groups
-from shards.batch import Batch
-from shards.reader import ShardSet
-from shards.source import UNLABELLED
-from trainer.models.task import Task
+from conceptry.shards.format.attributes import value_groups
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.parts.task import Task
+from conceptry.utils.errors import UserError, suggestion
 
 # A table with only these words is stored as 0 and 1, and one with any other word keeps them.
 _TRUTHS = {"0": "0", "no": "0", "false": "0", "1": "1", "yes": "1", "true": "1"}

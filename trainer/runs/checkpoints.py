@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from conceptry_utils.errors import DamagedFile
-from trainer.runs.weights import read_tensors, write_tensors
+from conceptry.trainer.runs.weights import read_tensors, write_tensors
+from conceptry.utils.errors import DamagedFile
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 3

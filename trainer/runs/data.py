@@ -8,22 +8,22 @@ from typing import cast
 import numpy as np
 import torch
 
-from conceptry_utils.errors import UserError, suggestion
-from conceptry_utils.files import cache_folder
-from shards.attributes import attributes, exclusive_groups
-from shards.batch import Batch
-from shards.depth import float_range
-from shards.manifest import FORMAT_VERSION, MANIFEST_NAME, FeatureInfo, Manifest
-from shards.reader import ShardSet, Split
-from shards.source import UNLABELLED, Concept
-from trainer.config.schema import BUILT_IN_DIGITS, Config
-from trainer.metrics.statistics import seeded_rows
-from trainer.models.annotations import Annotations
-from trainer.models.backbones import TimmRecord
-from trainer.models.network import NetworkConfig
-from trainer.models.task import Task
-from trainer.runs.alignment import Alignment
-from trainer.runs.folder import RunFolder
+from conceptry.shards.format.attributes import attributes, exclusive_groups
+from conceptry.shards.format.manifest import FORMAT_VERSION, MANIFEST_NAME, FeatureInfo, Manifest
+from conceptry.shards.format.source import UNLABELLED, Concept
+from conceptry.shards.images.depth import float_range
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.trainer.backbones.backbone import TimmRecord
+from conceptry.trainer.config.schema import BUILT_IN_DIGITS, Config
+from conceptry.trainer.metrics.statistics import seeded_rows
+from conceptry.trainer.network.network import NetworkConfig
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.runs.alignment import Alignment
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.errors import UserError, suggestion
+from conceptry.utils.files import cache_folder
 
 MOST_CELLS, LEAST_ANNOTATED = 10_000_000, 10_000  # of the training annotations that are fitted to
 
@@ -41,8 +41,8 @@ def absolute_location(location: str) -> str:
 def _built_in_digits() -> Path:
     folder = cache_folder() / f"digits-{FORMAT_VERSION}"
     if not (folder / MANIFEST_NAME).exists():
-        from shards.sources.digits import read_digits
-        from shards.writer import write_shards
+        from conceptry.shards.sources.benchmarks.digits import read_digits
+        from conceptry.shards.writing.writer import write_shards
 
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Every rank may get here at once, and the file system may have no locks. The first rename wins.

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from conceptry_utils.errors import UserError
-from shards.depth import float_range
-from shards.manifest import FeatureInfo
-from shards.reader import ShardSet
-from trainer.models.backbones import Backbone, BackboneConfig, TimmRecord
-from trainer.models.clip import Clip
-from trainer.models.network import Network, NetworkConfig
-from trainer.runs.folder import RunFolder
-from trainer.runs.weights import from_cache_only, load_model
+from conceptry.shards.format.manifest import FeatureInfo
+from conceptry.shards.images.depth import float_range
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, TimmRecord
+from conceptry.trainer.backbones.clip import Clip
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.weights import from_cache_only, load_model
+from conceptry.utils.errors import UserError
 
 
 def recorded_backbone(features: FeatureInfo) -> Backbone:

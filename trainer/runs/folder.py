@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import json_text, locked, read_json, replacing, write_file, write_json
-from trainer.config.changes import flat, refused_changes, settled_values
-from trainer.config.loading import view_config
-from trainer.config.request import Request
-from trainer.config.schema import Config
-from trainer.config.stored import (
+from conceptry.trainer.backbones.backbone import TimmRecord
+from conceptry.trainer.config.changes import flat, refused_changes, settled_values
+from conceptry.trainer.config.loading import view_config
+from conceptry.trainer.config.request import Request
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.config.stored import (
     CONFIG_FILE,
     RUN_FILE,
     RUN_VERSION,
@@ -26,12 +25,13 @@ from trainer.config.stored import (
     config_text,
     read_run_config,
 )
-from trainer.models.backbones import TimmRecord
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.plugins import PlugIn
-from trainer.models.trust import kept_copy, remember
-from trainer.runs.checkpoints import CHECKPOINT_STEM, Checkpoint, checkpoint_paths, save_checkpoint
-from trainer.runs.weights import load_model, save_model
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.plugins import PlugIn
+from conceptry.trainer.network.trust import kept_copy, remember
+from conceptry.trainer.runs.checkpoints import CHECKPOINT_STEM, Checkpoint, checkpoint_paths, save_checkpoint
+from conceptry.trainer.runs.weights import load_model, save_model
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import json_text, locked, read_json, replacing, write_file, write_json
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION, METRICS_VERSION = RUN_VERSION, 1

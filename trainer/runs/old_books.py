@@ -5,15 +5,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from conceptry_utils.errors import UserError
-from trainer.models.annotations import row_hashes
-from trainer.models.book import LEAST_SHARED, concept_vectors
-from trainer.models.codebook import Codebook
-from trainer.models.network import Network
-from trainer.models.task import Task
-from trainer.runs.data import annotation_limit, open_shards, training_annotations
-from trainer.runs.folder import RunFolder
-from trainer.runs.splits import as_trained, in_fold
+from conceptry.trainer.models.codebook import Codebook
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.annotations import row_hashes
+from conceptry.trainer.parts.book import LEAST_SHARED, concept_vectors
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.runs.data import annotation_limit, open_shards, training_annotations
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.splits import as_trained, in_fold
+from conceptry.utils.errors import UserError
 
 
 def refuse_individuals(folder: RunFolder, network: Network) -> None:

@@ -5,11 +5,11 @@ import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet, Split
-from shards.sources.splits import draw_folds, joined_groups, natural_order
-from trainer.config.schema import Config
-from trainer.metrics.statistics import seeded_rows
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.metrics.statistics import seeded_rows
+from conceptry.utils.errors import UserError
+from conceptry.utils.splits import draw_folds, joined_groups, natural_order
 
 
 def as_trained(shards: ShardSet, config: Config) -> ShardSet:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import cache_folder
-from shards.encoding import stored_digest
-from shards.reader import ShardSet, Split
-from trainer.config.schema import Config
-from trainer.runs.data import image_split, open_shards
-from trainer.runs.folder import RunFolder
-from trainer.runs.splits import dealt_fold, in_fold
-from trainer.runs.weights import read_tensors, write_tensors
+from conceptry.shards.images.encoding import stored_digest
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.runs.data import image_split, open_shards
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.splits import dealt_fold, in_fold
+from conceptry.trainer.runs.weights import read_tensors, write_tensors
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 FILE_NAME, FORMAT_VERSION = "trained-images.safetensors", 1

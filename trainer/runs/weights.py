@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from conceptry_utils.errors import DamagedFile, UserError
-from conceptry_utils.files import check_version, read_json, replacing
-from conceptry_utils.process import patched
-from trainer.config.stored import RUN_FILE, RUN_VERSION, code_record, code_roots, read_run_config
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import admit_stored, is_built_in, plug_in_of, short_model_name
-from trainer.models.trust import FLAG, CodeRecord, code_is_trusted
+from conceptry.trainer.config.stored import RUN_FILE, RUN_VERSION, code_record, code_roots, read_run_config
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.registry import admit_stored, is_built_in, plug_in_of, short_model_name
+from conceptry.trainer.network.trust import FLAG, CodeRecord, code_is_trusted
+from conceptry.utils.errors import DamagedFile, UserError
+from conceptry.utils.files import check_version, read_json, replacing
+from conceptry.utils.process import patched
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "conceptry"

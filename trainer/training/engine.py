@@ -20,19 +20,19 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from conceptry_utils.errors import UserError
-from shards.batch import Batch
-from trainer.config.schema import TrainConfig
-from trainer.distributed.batch_norm import average_running_statistics, rank_local_statistics
-from trainer.distributed.rank_batch import RankBatch
-from trainer.distributed.ranks import Ranks
-from trainer.internals.accelerate import fresh_accelerate
-from trainer.internals.torch import FusedAdamWStep
-from trainer.models.base import RowFunction, Step, on_all_rows
-from trainer.models.criterion import Criterion
-from trainer.models.global_batch import within
-from trainer.models.network import Network
-from trainer.training.optimizer import build_optimizer
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.config.schema import TrainConfig
+from conceptry.trainer.distributed.batch_norm import average_running_statistics, rank_local_statistics
+from conceptry.trainer.distributed.rank_batch import RankBatch
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.internals.accelerate import fresh_accelerate
+from conceptry.trainer.internals.torch import FusedAdamWStep
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import RowFunction, Step, on_all_rows
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.global_batch import within
+from conceptry.trainer.training.optimizer import build_optimizer
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

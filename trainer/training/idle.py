@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from conceptry_utils.errors import UserError
-from shards.manifest import FeatureInfo
-from shards.settings import Augmentation, Preprocessing
-from trainer.config.changes import flat
-from trainer.config.documents import flatten, read_yaml
-from trainer.config.loading import config_keys
-from trainer.config.schema import Config
-from trainer.models.backbones import BackboneConfig, has_batch_norm
-from trainer.models.idle import Conditions, Idle, all_idle
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import BUILT_IN
-from trainer.runs.folder import RunFolder
-from trainer.training.optimizer import role_of
+from conceptry.shards.format.manifest import FeatureInfo
+from conceptry.shards.images.settings import Augmentation, Preprocessing
+from conceptry.trainer.backbones.backbone import BackboneConfig, has_batch_norm
+from conceptry.trainer.config.changes import flat
+from conceptry.trainer.config.documents import flatten, read_yaml
+from conceptry.trainer.config.loading import config_keys
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.parts.idle import Conditions, Idle, all_idle
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.training.optimizer import role_of
+from conceptry.utils.errors import UserError
 
 _OFF = (None, 0, "none", "auto")  # and False, which equals 0
 _BATCH_NORM_KEYS = ("backbone.batch_norm", "backbone.batch_norm_group")

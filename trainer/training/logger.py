@@ -18,16 +18,16 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet
-from trainer.evaluation.corrections import Corrector
-from trainer.evaluation.encoded import EncodedSplit, evaluating
-from trainer.evaluation.reference import Reference
-from trainer.metrics.statistics import seeded_rows
-from trainer.metrics.table import METRICS, Figures
-from trainer.models.network import Network
-from trainer.models.task import Task
-from trainer.runs.data import image_split
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.evaluation.corrections import Corrector
+from conceptry.trainer.evaluation.encoded import EncodedSplit, evaluating
+from conceptry.trainer.evaluation.reference import Reference
+from conceptry.trainer.metrics.statistics import seeded_rows
+from conceptry.trainer.metrics.table import METRICS, Figures
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.runs.data import image_split
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 30  # in a log file, where a bar cannot be redrawn

@@ -9,20 +9,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from conceptry_utils.errors import Diverged, Interrupted, UserError
-from shards.batch import Batch
-from shards.loader import RepeatedPass, training_batches
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation.encoded import encode_batches
-from trainer.evaluation.scores import score
-from trainer.metrics.table import METRICS, Figures
-from trainer.runs.alignment import Alignment
-from trainer.runs.checkpoints import Checkpoint, TrainerState
-from trainer.runs.folder import CheckpointWriter
-from trainer.training.engine import Engine
-from trainer.training.logger import TrainingLogger
-from trainer.training.optimizer import Schedule
-from trainer.training.setup import RunSetup
+from conceptry.shards.loading.batch import Batch
+from conceptry.shards.loading.loader import RepeatedPass, training_batches
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.evaluation.encoded import encode_batches
+from conceptry.trainer.evaluation.scores import score
+from conceptry.trainer.metrics.table import METRICS, Figures
+from conceptry.trainer.runs.alignment import Alignment
+from conceptry.trainer.runs.checkpoints import Checkpoint, TrainerState
+from conceptry.trainer.runs.folder import CheckpointWriter
+from conceptry.trainer.training.engine import Engine
+from conceptry.trainer.training.logger import TrainingLogger
+from conceptry.trainer.training.optimizer import Schedule
+from conceptry.trainer.training.setup import RunSetup
+from conceptry.utils.errors import Diverged, Interrupted, UserError
 
 # Called on every rank with the epoch and its validation scores. True from any rank ends the run there.
 ValidationHook = Callable[[int, Figures], bool | None]

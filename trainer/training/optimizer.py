@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from trainer.config.schema import TrainConfig
-from trainer.models.network import Network
+from conceptry.trainer.config.schema import TrainConfig
+from conceptry.trainer.network.network import Network
 
 
 def build_optimizer(network: Network, config: TrainConfig) -> torch.optim.Optimizer:

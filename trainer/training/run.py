@@ -10,21 +10,23 @@ from typing import Any
 
 import torch
 
-from conceptry_utils.errors import Diverged, Interrupted, UserError
-from conceptry_utils.files import naming_a_full_disk
-from conceptry_utils.process import stop_on_signals
-from shards.source import UNLABELLED
-from trainer.config.changes import differences, with_values
-from trainer.config.schema import Config
-from trainer.distributed.devices import device_name, versions
-from trainer.distributed.ranks import Ranks, join_ranks
-from trainer.evaluation.encoded import encode_split
-from trainer.evaluation.scores import score
-from trainer.models.backbones import precision_on
-from trainer.runs.checkpoints import Checkpoint, checkpoint_paths, load_checkpoint, newest_whole_checkpoint
-from trainer.runs.data import absolute_location
-from trainer.runs.folder import CheckpointWriter, RunFolder
-from trainer.runs.trained import (
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.trainer.backbones.backbone import precision_on
+from conceptry.trainer.config.changes import differences, with_values
+from conceptry.trainer.config.schema import Config
+from conceptry.trainer.distributed.devices import device_name, versions
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
+from conceptry.trainer.evaluation.encoded import encode_split
+from conceptry.trainer.evaluation.scores import score
+from conceptry.trainer.runs.checkpoints import (
+    Checkpoint,
+    checkpoint_paths,
+    load_checkpoint,
+    newest_whole_checkpoint,
+)
+from conceptry.trainer.runs.data import absolute_location
+from conceptry.trainer.runs.folder import CheckpointWriter, RunFolder
+from conceptry.trainer.runs.trained import (
     Images,
     Unseen,
     overlap_is_ruled_out,
@@ -33,11 +35,11 @@ from trainer.runs.trained import (
     unseen_samples,
     without_trained,
 )
-from trainer.runs.weights import reload_model, save_model
-from trainer.training.engine import Engine, snapshot
-from trainer.training.logger import TrainingLogger, write_extras
-from trainer.training.loop import Loop, Outputs, ValidationHook
-from trainer.training.setup import (
+from conceptry.trainer.runs.weights import reload_model, save_model
+from conceptry.trainer.training.engine import Engine, snapshot
+from conceptry.trainer.training.logger import TrainingLogger, write_extras
+from conceptry.trainer.training.loop import Loop, Outputs, ValidationHook
+from conceptry.trainer.training.setup import (
     RunSetup,
     build_engine,
     build_network,
@@ -46,6 +48,9 @@ from trainer.training.setup import (
     require_trained_head,
     set_up_run,
 )
+from conceptry.utils.errors import Diverged, Interrupted, UserError
+from conceptry.utils.files import naming_a_full_disk
+from conceptry.utils.process import stop_on_signals
 
 log = logging.getLogger(__name__)
 

@@ -11,29 +11,34 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from conceptry_utils.errors import UserError
-from shards.loader import LoaderOptions
-from shards.order import steps_per_epoch
-from shards.reader import ShardSet
-from trainer.config.schema import Config, TrainConfig
-from trainer.distributed.batch_norm import Groups, group_batch_norms
-from trainer.distributed.rank_batch import key_dropout_by_sample
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation.encoded import encode_split
-from trainer.evaluation.reference import Reference
-from trainer.models.annotations import SPARSE_SAMPLES
-from trainer.models.backbones import Backbone, has_batch_norm
-from trainer.models.base import ConceptModel, Encoding, sparsity_of
-from trainer.models.criterion import Criterion
-from trainer.models.idle import Conditions
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import BUILT_IN, build_model
-from trainer.runs.checkpoints import Checkpoint
-from trainer.runs.data import LEAST_ANNOTATED, make_network_config, open_shards, training_annotations
-from trainer.runs.splits import as_trained, in_fold, seeded_share
-from trainer.training.engine import Engine, TrainingLoss
-from trainer.training.idle import refuse_idle_keys
-from trainer.training.transfer import start_from
+from conceptry.shards.loading.loader import LoaderOptions
+from conceptry.shards.loading.order import steps_per_epoch
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.backbones.backbone import Backbone, has_batch_norm
+from conceptry.trainer.config.schema import Config, TrainConfig
+from conceptry.trainer.distributed.batch_norm import Groups, group_batch_norms
+from conceptry.trainer.distributed.rank_batch import key_dropout_by_sample
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.evaluation.encoded import encode_split
+from conceptry.trainer.evaluation.reference import Reference
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.registry import BUILT_IN, build_model
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, sparsity_of
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.fitted_head import SPARSE_SAMPLES
+from conceptry.trainer.parts.idle import Conditions
+from conceptry.trainer.runs.checkpoints import Checkpoint
+from conceptry.trainer.runs.data import (
+    LEAST_ANNOTATED,
+    make_network_config,
+    open_shards,
+    training_annotations,
+)
+from conceptry.trainer.runs.splits import as_trained, in_fold, seeded_share
+from conceptry.trainer.training.engine import Engine, TrainingLoss
+from conceptry.trainer.training.idle import refuse_idle_keys
+from conceptry.trainer.training.transfer import start_from
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 MOST_WEIGHTS = 2_000_000_000
@@ -229,7 +234,7 @@ def build_engine(config: Config, ranks: Ranks, network: Network) -> Engine:
     loss = TrainingLoss(network, criterion, ranks, config.run.seed, train.batch_size // train.accumulation)
     if train.strategy == "ddp":
         return Engine(loss, train, ranks)
-    from trainer.training.zero import ZeroEngine
+    from conceptry.trainer.training.zero import ZeroEngine
 
     return ZeroEngine(loss, train, ranks)
 

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from conceptry_utils.errors import UserError
-from shards.source import Concept
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import build_model, short_model_name
-from trainer.runs.folder import RunFolder
+from conceptry.shards.format.source import Concept
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.registry import build_model, short_model_name
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 Layout = tuple[int, int, int]  # a dimension's entries for each concept, for each class, and besides

@@ -8,14 +8,14 @@ import torch
 from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 
-from conceptry_utils.process import environment
-from shards.batch import Batch
-from trainer.config.schema import TrainConfig
-from trainer.internals.accelerate import ZeroPlugin, fresh_accelerate
-from trainer.internals.deepspeed import import_deepspeed, link_optimizer_state, without_norm_checks
-from trainer.models.network import Network
-from trainer.training.engine import Engine, snapshot
-from trainer.training.optimizer import build_optimizer
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.config.schema import TrainConfig
+from conceptry.trainer.internals.accelerate import ZeroPlugin, fresh_accelerate
+from conceptry.trainer.internals.deepspeed import import_deepspeed, link_optimizer_state, without_norm_checks
+from conceptry.trainer.network.network import Network
+from conceptry.trainer.training.engine import Engine, snapshot
+from conceptry.trainer.training.optimizer import build_optimizer
+from conceptry.utils.process import environment
 
 
 def deepspeed_config(config: TrainConfig) -> dict[str, Any]:

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from conceptry_utils.errors import UserError
-from shards.sources.columns import TableOptions
-from shards.sources.folders import read_folders
-from shards.sources.table import read_own_images
-from shards.writer import write_shards
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.folders import read_folders
+from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.writing.writer import write_shards
+from conceptry.utils.errors import UserError
 from tests.running import run
 from tests.shards.sources.trees import picture, put
 

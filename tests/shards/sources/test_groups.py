@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from conceptry_utils.errors import UserError
-from shards.sources.columns import TableOptions
-from shards.sources.table import read_own_images
-from shards.tables.concepts import ConceptOptions
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import put
 
 ROWS = 120

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet
-from shards.sources.columns import TableOptions
-from shards.sources.relabel import read_relabelled
-from shards.sources.summary import summarise
-from shards.sources.table import read_own_features, read_own_images, read_wbcatt
-from shards.tables import table as tables
-from shards.tables.concepts import ConceptOptions
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.relabel import read_relabelled
+from conceptry.shards.sources.table import read_own_features, read_own_images, read_wbcatt
+from conceptry.shards.summary import summarise
+from conceptry.shards.tables import table as tables
+from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.utils.errors import UserError
 from tests.shards.data import write
 from tests.shards.sources.trees import picture, put
 from tests.shards.tables.saving import save_csv
@@ -245,7 +245,7 @@ def test_relabelling_changes_what_the_table_gives_and_decodes_nothing(root, monk
     before = write(read(root, split=split_of.get, wet=lambda n: n % 2, old=lambda n: 1), root / "before")
     changes = [["image", "label", "split", "shape", "new"]]
     changes += [[f"{n:02}.JPG", ["Bird", ""][n % 2], "val", ["round", "oval"][n % 2], "1"] for n in range(4)]
-    monkeypatch.setattr("shards.pixels.upright", None)
+    monkeypatch.setattr("conceptry.shards.images.pixels.upright", None)
     options = TableOptions(drop=["old"], concept_options=ConceptOptions(blank="unknown"))
     source = read_relabelled(before, [save_csv(root / "b.csv", changes)], options)
     expected = {n: (split, label, own + ["wet"] * (n % 2)) for n, (split, label, own) in EXPECTED.items()}

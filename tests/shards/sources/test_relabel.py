@@ -5,12 +5,12 @@ import logging
 import numpy as np
 import pytest
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.files import csv_text
-from shards.sources.columns import TableOptions
-from shards.sources.relabel import read_relabelled
-from shards.sources.table import read_own_images
-from shards.tables.concepts import ConceptOptions
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.relabel import read_relabelled
+from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.utils.errors import UserError
+from conceptry.utils.files import csv_text
 from tests.shards.data import write
 from tests.shards.sources.trees import labelled, picture, put
 from tests.shards.tables.saving import save_csv, save_xlsx

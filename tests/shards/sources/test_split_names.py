@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from conceptry_utils.errors import UserError
-from shards.sources.columns import TableOptions
-from shards.sources.table import read_own_images
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.table import read_own_images
+from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import put
 
 DRAWN = {"train": 28, "val": 4, "test": 8}

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from conceptry_utils.errors import UserError
-from shards.sources.columns import TableOptions
-from shards.sources.table import read_own_images
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.table import read_own_images
+from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import content, labelled, own_rows, own_tree, picture, put
 from tests.shards.tables.saving import save_csv, save_parquet, save_xlsx
 

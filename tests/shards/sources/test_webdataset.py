@@ -6,9 +6,9 @@ import tarfile
 import numpy as np
 import pytest
 
-from conceptry_utils.errors import UserError
-from shards.sources.columns import TableOptions
-from shards.sources.webdataset import read_webdataset
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.webdataset import read_webdataset
+from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import content, labelled, picture, put
 
 

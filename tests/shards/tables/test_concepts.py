@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conceptry_utils.errors import UserError
-from shards.tables.concepts import ConceptOptions, read_concepts
-from shards.tables.numbers import read_numbers
-from shards.tables.table import build_table
-from shards.tables.typed import cell_text
+from conceptry.shards.tables.concepts import ConceptOptions, read_concepts
+from conceptry.shards.tables.numbers import read_numbers
+from conceptry.shards.tables.table import build_table
+from conceptry.shards.tables.typed import cell_text
+from conceptry.utils.errors import UserError
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

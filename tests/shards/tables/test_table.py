@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conceptry_utils.errors import UserError
-from shards.tables.table import is_table, read_table
+from conceptry.shards.tables.table import is_table, read_table
+from conceptry.utils.errors import UserError
 from tests.shards.tables.saving import save_csv, save_parquet, save_xlsx
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -14,27 +14,27 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import conceptry as api
-from conceptry_utils.errors import UserError
-from shards import features, writer
-from shards.folder import EMBEDDINGS
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
-from shards.sources.columns import TableOptions
-from shards.sources.folders import read_folders
-from shards.sources.relabel import read_relabelled
-from shards.tables.concepts import ConceptOptions
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.folders import read_folders
+from conceptry.shards.sources.relabel import read_relabelled
+from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.shards.writing import features, writer
+from conceptry.shards.writing.folder import EMBEDDINGS
+from conceptry.trainer.annotation.annotate import Options, annotate
+from conceptry.trainer.annotation.calibration import calibrate
+from conceptry.trainer.annotation.phrases import Cutoffs, read_phrases
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.backbones.clip import Clip, clip_name
+from conceptry.trainer.bench.annotate import benchmark_annotate
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.inference.export import export
+from conceptry.trainer.report.page import write_report
+from conceptry.utils.errors import UserError
 from tests.running import blocks, conceptry, run
 from tests.trainer.cli.commands import run_in_process
 from tests.trainer.report.making import page_text, read_table
-from trainer.annotation.annotate import Options, annotate
-from trainer.annotation.calibration import calibrate
-from trainer.annotation.phrases import Cutoffs, read_phrases
-from trainer.bench.annotate import benchmark_annotate
-from trainer.inference.embed import embed
-from trainer.inference.export import export
-from trainer.models.backbones import BackboneConfig
-from trainer.models.clip import Clip, clip_name
-from trainer.report.page import write_report
 
 KEPT = ["red paint", "green paint", "blue paint", "stripes"]
 LINES = [*KEPT, "crimson paint", "a tractor", "Tomatos", "a green frog", "The Red paint"]
@@ -287,7 +287,7 @@ def test_our_models_train_on_phrases(annotated, tmp_path, model):
 
 
 def test_the_benchmark_has_its_variants(clip):
-    with patch("trainer.bench.annotate.MANY", 150):
+    with patch("conceptry.trainer.bench.annotate.MANY", 150):
         rows = benchmark_annotate(str(clip), 4, "auto", 1)
     assert [row.variant for row in rows] == ["bare", "conceptry", "conceptry-150"]
     assert min(row.details["images_per_second"] for row in rows) > 0

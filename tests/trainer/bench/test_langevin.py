@@ -4,11 +4,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from conceptry_utils.errors import UserError
-from trainer.bench import langevin
-from trainer.bench.timing import measure, summarize
-from trainer.cli.main import app
-from trainer.kernels import ChainSettings, Sampler
+from conceptry.trainer.bench import langevin
+from conceptry.trainer.bench.timing import measure, summarize
+from conceptry.trainer.cli.main import app
+from conceptry.trainer.kernels import ChainSettings, Sampler
+from conceptry.utils.errors import UserError
 
 CPU = torch.device("cpu")
 

@@ -7,11 +7,11 @@ import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 from typer.testing import CliRunner
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.bench import timing
+from conceptry.trainer.bench.loader import CASES, benchmark_loader
+from conceptry.trainer.cli.bench import app
+from conceptry.utils.errors import UserError
 from tests.shards.data import images_split, tiny_source, write
-from trainer.bench import timing
-from trainer.bench.loader import CASES, benchmark_loader
-from trainer.cli.bench import app
 
 
 def test_the_command_times_both_loaders_on_the_same_work(monkeypatch):

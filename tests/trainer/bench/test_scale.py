@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from conceptry.trainer.network.registry import BUILT_IN
 from tests.running import conceptry
-from trainer.models.registry import BUILT_IN
 
 pytestmark = pytest.mark.slow
 

@@ -1,11 +1,11 @@
 import pytest
 
-from conceptry_utils.launch import Launch
+from conceptry.trainer.bench.train import stepped
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.runs.checkpoints import checkpoint_paths
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.launch import Launch
 from tests.running import job, wait_until
-from trainer.bench.train import stepped
-from trainer.config.loading import load_config
-from trainer.runs.checkpoints import checkpoint_paths
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
-from trainer.bench import train
-from trainer.cli.bench import app
+from conceptry.trainer.bench import train
+from conceptry.trainer.cli.bench import app
 
 
 @pytest.mark.slow

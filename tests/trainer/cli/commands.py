@@ -8,9 +8,8 @@ from unittest.mock import patch
 
 import pytest
 
-from conceptry_utils.console import PACKAGES
-from conceptry_utils.process import STOP_SIGNALS, patched
-from trainer.cli.main import main
+from conceptry.trainer.cli.main import main
+from conceptry.utils.process import STOP_SIGNALS, patched
 
 
 def run_in_process(words, status=0):
@@ -18,9 +17,9 @@ def run_in_process(words, status=0):
         stack.enter_context(patch.object(sys, "argv", ["conceptry", *map(str, words)]))
         for number in STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.getsignal(number))
-        for logger in map(logging.getLogger, PACKAGES):
-            stack.enter_context(patched(logger, handlers=[], propagate=True))
-            stack.callback(logger.setLevel, logger.level)
+        logger = logging.getLogger("conceptry")
+        stack.enter_context(patched(logger, handlers=[], propagate=True))
+        stack.callback(logger.setLevel, logger.level)
         with pytest.raises(SystemExit) as stop:
             main()
     assert stop.value.code == status

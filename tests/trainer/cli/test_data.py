@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 
-from shards.pixels import load_image
-from shards.reader import ShardSet
+from conceptry.shards.images.pixels import load_image
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.cli.main import main
 from tests.shards.sources import trees
 from tests.shards.sources.trees import own_rows, own_tree, put
 from tests.shards.tables.saving import save_csv
-from trainer.cli.main import main
 
 
 @pytest.fixture

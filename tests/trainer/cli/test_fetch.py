@@ -10,8 +10,8 @@ import timm
 import torch
 from safetensors.torch import save
 
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import conceptry
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 BACKBONE = ["backbone.name=test_resnet.r160_in1k", "backbone.pretrained=true", "backbone.frozen=true"]

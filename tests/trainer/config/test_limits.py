@@ -1,10 +1,10 @@
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.config.documents import parse_overrides
+from conceptry.trainer.config.loading import load_config
+from conceptry.tune.spec import load_spec
+from conceptry.utils.errors import UserError
 from tests.running import run
-from trainer.config.documents import parse_overrides
-from trainer.config.loading import load_config
-from tune.spec import load_spec
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(9))
 CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000))

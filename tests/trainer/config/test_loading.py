@@ -1,11 +1,11 @@
 import pytest
 
-from conceptry_utils.errors import UserError
-from trainer.config.changes import FREE_KEYS, LENGTH_KEYS, refused_changes
-from trainer.config.documents import parse_overrides, to_yaml
-from trainer.config.loading import config_keys, load_config
-from trainer.config.stored import config_text
-from trainer.shipped import CONFIGS
+from conceptry.trainer.config.changes import FREE_KEYS, LENGTH_KEYS, refused_changes
+from conceptry.trainer.config.documents import parse_overrides, to_yaml
+from conceptry.trainer.config.loading import config_keys, load_config
+from conceptry.trainer.config.stored import config_text
+from conceptry.trainer.shipped import CONFIGS
+from conceptry.utils.errors import UserError
 
 TEXT = "# Größe\nbase: digits-crbm\ntrain:\n  lr: 1e-2\nmodel.residual_size: 7\nbackbone:\n"
 

@@ -5,15 +5,15 @@ import json
 import torch
 from torch.nn import functional
 
-from shards.manifest import FeatureInfo
-from shards.settings import Preprocessing
-from shards.source import Concept
-from trainer.evaluation import audit as auditing
-from trainer.evaluation import leakage as leaking
-from trainer.evaluation import scores
-from trainer.evaluation.encoded import EncodedSplit
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.task import Task
+from conceptry.shards.format.manifest import FeatureInfo
+from conceptry.shards.format.source import Concept
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.trainer.evaluation import audit as auditing
+from conceptry.trainer.evaluation import leakage as leaking
+from conceptry.trainer.evaluation import scores
+from conceptry.trainer.evaluation.encoded import EncodedSplit
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.parts.task import Task
 
 WIDTH = 3
 

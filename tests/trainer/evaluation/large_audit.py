@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
+from conceptry.trainer.evaluation.encoded import allocate
 from tests.trainer.evaluation.constructed import audit, linear, make_task, split_of
-from trainer.evaluation.encoded import allocate
 
 
 def own_megabytes():

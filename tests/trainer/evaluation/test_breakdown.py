@@ -12,15 +12,15 @@ from sklearn import metrics
 from typer.testing import CliRunner
 
 import conceptry
-from conceptry_utils.errors import UserError
+from conceptry.trainer.cli.main import app
+from conceptry.trainer.evaluation.breakdown import check_samples
+from conceptry.trainer.evaluation.corruption import salt_and_pepper
+from conceptry.trainer.evaluation.evaluate import Extras, evaluate
+from conceptry.trainer.metrics.concepts import ConceptColumn
+from conceptry.trainer.report.page import write_report
+from conceptry.utils.errors import UserError
 from tests.running import run
 from tests.trainer.report.making import page_text, read_table
-from trainer.cli.main import app
-from trainer.evaluation.breakdown import check_samples
-from trainer.evaluation.corruption import salt_and_pepper
-from trainer.evaluation.evaluate import Extras, evaluate
-from trainer.metrics.concepts import ConceptColumn
-from trainer.report.page import write_report
 
 SHORT = {"train.epochs": 3, "train.tensorboard_extras": False}
 

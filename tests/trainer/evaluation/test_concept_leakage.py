@@ -5,8 +5,8 @@ from pytest import approx  # noqa: PT013
 from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
 from sklearn.metrics import mutual_info_score
 
-from trainer.evaluation.concept_leakage import concept_leakage, information
-from trainer.models.annotations import Annotations
+from conceptry.trainer.evaluation.concept_leakage import concept_leakage, information
+from conceptry.trainer.parts.annotations import Annotations
 
 torch.manual_seed(0)
 TRUTH, LABEL = (torch.rand(1500, 4) < 0.5).float(), torch.randint(8, (1500,))

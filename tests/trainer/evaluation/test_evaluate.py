@@ -9,17 +9,17 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from typer.testing import CliRunner
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import run_local_ranks
-from shards.sources.digits import read_digits
-from shards.writer import write_shards
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.cli.main import app
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.evaluation import evaluate as evaluation
+from conceptry.trainer.evaluation.evaluate import stored_audits
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import run_local_ranks
 from tests.running import ROOT, run
 from tests.trainer.evaluation.constructed import as_stored
-from trainer.cli.main import app
-from trainer.config.documents import flatten
-from trainer.evaluation import evaluate as evaluation
-from trainer.evaluation.evaluate import stored_audits
-from trainer.runs.folder import RunFolder
 
 evaluate = as_stored(evaluation.evaluate)
 
@@ -74,7 +74,7 @@ def test_batch_size_changes_nothing(folder, expected):
 
 @pytest.mark.slow
 def test_two_ranks_change_nothing(folder, expected):
-    assert run_local_ranks([sys.executable, "-m", "trainer", "evaluate", str(folder.path)], 2) == 0
+    assert run_local_ranks([sys.executable, "-m", "conceptry", "evaluate", str(folder.path)], 2) == 0
     (found,) = stored_audits(folder)
     assert_same_up_to_rounding(found.model_dump(mode="json"), expected)
 
@@ -137,7 +137,7 @@ def test_other_data_with_other_names_is_refused(folder, tmp_path):
 
 
 def test_a_folder_that_cannot_be_written_is_no_failure(folder, expected, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("trainer"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("conceptry"), "propagate", True)
     (folder.path / "audits").touch()  # permissions would not stop root
     assert evaluate(folder.path)["task_accuracy"] == expected["task_accuracy"]
     assert "The audit was not kept" in caplog.text

@@ -4,8 +4,8 @@ import pytest
 import torch
 from pytest import approx  # noqa: PT013
 
+from conceptry.trainer.evaluation.corrections import POLICIES
 from tests.trainer.evaluation.constructed import Hierarchy, audit, linear, make_task, one_hot, score, split_of
-from trainer.evaluation.corrections import POLICIES
 
 DATA = Hierarchy()
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 from sklearn.naive_bayes import BernoulliNB, GaussianNB
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.evaluation import encoded as encoding
+from conceptry.trainer.evaluation.corrections import Corrector, sample_limit
+from conceptry.trainer.evaluation.leakage import club, cross_correlation
+from conceptry.trainer.evaluation.reference import Reference, concept_bound
+from conceptry.trainer.evaluation.scores import own_reference
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.utils.errors import UserError
 from tests.trainer.evaluation.constructed import Hierarchy, audit, leakage, linear, make_task, split_of
-from trainer.evaluation import encoded as encoding
-from trainer.evaluation.corrections import Corrector, sample_limit
-from trainer.evaluation.leakage import club, cross_correlation
-from trainer.evaluation.reference import Reference, concept_bound
-from trainer.evaluation.scores import own_reference
-from trainer.models.annotations import Annotations
 
 
 def binary_concepts(count=1000, concepts=3):
@@ -150,7 +150,7 @@ def test_the_concept_classifier_is_not_fooled_by_concept_vectors_that_are_all_di
 
 
 def test_the_bayes_control_adds_the_evidence_of_scikit_learns_naive_bayes(monkeypatch):
-    monkeypatch.setattr("trainer.evaluation.reference.SMOOTHING", 1e-12)
+    monkeypatch.setattr("conceptry.trainer.evaluation.reference.SMOOTHING", 1e-12)
     torch.manual_seed(0)
     label = torch.randint(3, (600,))
     bits = (torch.rand(600, 2) < torch.tensor([[0.2, 0.7], [0.5, 0.4], [0.9, 0.1]])[label]).float()

@@ -2,11 +2,11 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
-from shards.settings import Preprocessing
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.evaluation.saliency import concept_maps, likeliest
+from conceptry.trainer.network.network import Network, NetworkConfig
 from tests.trainer.evaluation.constructed import make_task
-from trainer.evaluation.saliency import concept_maps, likeliest
-from trainer.models.backbones import BackboneConfig
-from trainer.models.network import Network, NetworkConfig
 
 
 def network_on(backbone, size, model="cbm"):

@@ -7,8 +7,8 @@ from scipy import stats
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
+from conceptry.trainer.metrics.statistics import auroc, bootstrap_interval, derangement, seeded_rows
 from tests.trainer.evaluation.constructed import audit, linear, make_task, score, split_of
-from trainer.metrics.statistics import auroc, bootstrap_interval, derangement, seeded_rows
 
 KINDS = ["binary", "binary", "binary", "graded", "continuous"]
 

@@ -14,14 +14,14 @@ import timm
 from safetensors.torch import save_file
 
 import conceptry
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.inference import table
+from conceptry.trainer.inference.export import export
+from conceptry.trainer.inference.export_folder import vouched
+from conceptry.utils.errors import UserError
 from tests.running import ROOT, run
 from tests.trainer.cli.commands import run_in_process
 from tests.utils.killing import contents, killed_at
-from trainer.inference import table
-from trainer.inference.export import export
-from trainer.inference.export_folder import vouched
 
 FIRST_README = """\
 # An exported concept model
@@ -49,7 +49,7 @@ The export crops, scales and normalises an image exactly as conceptry does, so d
 Put a transparent image on white first.
 """
 PLUG_IN = """
-from trainer.models.cbm import CBM
+from conceptry.trainer.models.cbm import CBM
 
 class Options(CBM.Config):
     notes: str = ""

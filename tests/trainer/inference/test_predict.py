@@ -14,18 +14,18 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import conceptry as api
-from shards.images import prepare_image
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
+from conceptry.shards.images.decoding import prepare_image
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.cli.predict import predict
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.inference.export import export
 from tests.running import conceptry, run
-from trainer.cli.predict import predict
-from trainer.inference.embed import embed
-from trainer.inference.export import export
-from trainer.models.backbones import BackboneConfig
 
 WITHOUT_CONCEPTRY = """
 import sys
-sys.modules.update(dict.fromkeys(["conceptry", "shards", "trainer", "tune", "timm", "torchvision"]))
+sys.modules.update(dict.fromkeys(["conceptry", "timm", "torchvision"]))
 import torch
 for folder in sys.argv[1:]:
     model = torch.export.load(f"{folder}/model.pt2").module()

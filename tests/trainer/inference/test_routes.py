@@ -15,14 +15,14 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import conceptry
-from shards.images import prepare_image
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
+from conceptry.shards.images.decoding import prepare_image
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.cli.main import app
+from conceptry.trainer.inference.export import _programs, export
+from conceptry.trainer.inference.resize import Resize
 from tests.running import run
 from tests.trainer.models.test_contract import KINDS, Case
-from trainer.cli.main import app
-from trainer.inference.export import _programs, export
-from trainer.inference.resize import Resize
 
 
 @pytest.fixture(scope="module")

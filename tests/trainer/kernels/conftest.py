@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from conceptry.trainer.kernels import Sampler, sampler
+from conceptry.trainer.kernels.cpu import ISA_FLAGS, CpuChain, supported_isas
+from conceptry.trainer.kernels.cuda import CudaChain
 from tests.trainer.kernels.emulator import Emulator, host_library
 from tests.trainer.kernels.problems import CPU
-from trainer.kernels import Sampler, sampler
-from trainer.kernels.cpu import ISA_FLAGS, CpuChain, supported_isas
-from trainer.kernels.cuda import CudaChain
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.kernels import cuda_runtime
-from trainer.kernels.cache import SOURCES, cached_build
-from trainer.kernels.cpu import compile_library
+from conceptry.trainer.kernels import cuda_runtime
+from conceptry.trainer.kernels.cache import SOURCES, cached_build
+from conceptry.trainer.kernels.cpu import compile_library
 
 SHIM = Path(__file__).with_name("cuda_on_host.cpp")
 SUCCESS = 0

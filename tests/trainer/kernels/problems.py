@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer.kernels import EnergyWeights, normal_noise
+from conceptry.trainer.kernels import EnergyWeights, normal_noise
 
 CPU = torch.device("cpu")
 SEED, STEP = 2**63 - 12345, 2**32 + 7

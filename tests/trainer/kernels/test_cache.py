@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conceptry_utils.files import cache_folder
-from trainer.kernels.cache import cached_build
+from conceptry.trainer.kernels.cache import cached_build
+from conceptry.utils.files import cache_folder
 
 
 @pytest.fixture(autouse=True)

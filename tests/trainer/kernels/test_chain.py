@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from conceptry.trainer.kernels import ChainSettings, EnergyWeights, Sampler, normal_noise
 from tests.trainer.kernels.problems import CPU, SEED, STEP, assert_near, autograd_chain, problem, sample
-from trainer.kernels import ChainSettings, EnergyWeights, Sampler, normal_noise
 
 DIRECT = ChainSettings(steps=4, step_size=0.1, noise_scale=0.7, form="direct")
 HIDDEN = replace(DIRECT, form="hidden")

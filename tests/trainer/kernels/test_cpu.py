@@ -3,8 +3,8 @@ import shutil
 import pytest
 import torch
 
+from conceptry.trainer.kernels import BackendUnavailable, ChainSettings, Sampler, cpu
 from tests.trainer.kernels.problems import CPU, assert_near, problem, sample
-from trainer.kernels import BackendUnavailable, ChainSettings, Sampler, cpu
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from conceptry.trainer.kernels import BackendUnavailable, ChainSettings, Sampler, cuda
+from conceptry.trainer.kernels.cuda import MAX_GRAPHS, CudaChain, check_against_reference
+from conceptry.trainer.kernels.cuda_runtime import SOURCE, Arguments, compile_cubin
 from tests.trainer.kernels.emulator import Emulator, host_library
 from tests.trainer.kernels.problems import CPU, assert_near, autograd_chain, problem, sample
-from trainer.kernels import BackendUnavailable, ChainSettings, Sampler, cuda
-from trainer.kernels.cuda import MAX_GRAPHS, CudaChain, check_against_reference
-from trainer.kernels.cuda_runtime import SOURCE, Arguments, compile_cubin
 
 pytest.importorskip("cuda.bindings", reason="only the CUDA builds of torch install it")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

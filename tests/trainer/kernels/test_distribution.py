@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from conceptry.trainer.kernels import ChainSettings, EnergyWeights, Sampler
 from tests.trainer.kernels.problems import CPU, problem, sample
-from trainer.kernels import ChainSettings, EnergyWeights, Sampler
 
 MAX_Z_SCORE = 4.5  # of a few hundred; chance exceeds it about once in 500 seeds
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
+from conceptry.trainer.kernels import normal_noise
+from conceptry.trainer.kernels.philox import philox
 from tests.trainer.kernels.emulator import host_library
-from trainer.kernels import normal_noise
-from trainer.kernels.philox import philox
 
 # Counter, key and output of Philox4x32-10, from the known-answer file of Random123 (D. E. Shaw Research).
 PUBLISHED = [

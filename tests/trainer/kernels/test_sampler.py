@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
+from conceptry.trainer.kernels import BackendUnavailable, ChainSettings, Sampler, available_backends
 from tests.trainer.kernels.problems import CPU, problem, sample
-from trainer.kernels import BackendUnavailable, ChainSettings, Sampler, available_backends
 
 
 def test_auto_takes_the_native_kernel():
@@ -94,8 +94,8 @@ def test_bad_inputs_never_reach_a_kernel():
 
 def test_the_package_imports_nothing_beyond_torch():
     script = (
-        "import sys, torch; before = set(sys.modules); import trainer.kernels;"
+        "import sys, torch; before = set(sys.modules); import conceptry.trainer.kernels;"
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert sorted(result.stdout.split()) == ["conceptry_utils", "trainer"]
+    assert sorted(result.stdout.split()) == ["conceptry"]

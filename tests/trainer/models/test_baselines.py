@@ -8,14 +8,14 @@ import pytest
 import torch
 from scipy import optimize, special, stats
 
-from shards.batch import Batch
-from shards.source import Concept
-from trainer.models.annotations import Annotations
-from trainer.models.base import Encoding, Intervention, Step
-from trainer.models.coopcbm import orthogonal_loss
-from trainer.models.criterion import Criterion
-from trainer.models.registry import build_model, model_class
-from trainer.models.task import Task
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.models.coopcbm import orthogonal_loss
+from conceptry.trainer.network.registry import build_model, model_class
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import Encoding, Intervention, Step
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.task import Task
 
 B, K, M, WIDTH = 6, 3, 4, 5
 CELLS = list(itertools.product(range(B), range(K)))

@@ -7,14 +7,15 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from shards.batch import Batch
-from shards.source import Concept
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import Encoding, Intervention, Step
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.fitted_head import FittedHead
+from conceptry.trainer.parts.task import Task
 from tests.running import run
 from tests.trainer.evaluation.constructed import WIDTH, network_of, one_hot
-from trainer.models.annotations import Annotations, FittedHead
-from trainer.models.base import Encoding, Intervention, Step
-from trainer.models.criterion import Criterion
-from trainer.models.task import Task
 
 NAMES = ["a", "b", "c::x", "c::y", "c::z"]
 VECTORS = torch.tensor([[a, b, *np.eye(3)[c]] for a, b, c in product(range(2), range(2), range(3))])

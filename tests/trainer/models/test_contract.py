@@ -7,26 +7,27 @@ from typing import Literal, get_args, get_origin
 import pytest
 import torch
 
-from conceptry_utils.errors import Interrupted, UserError
-from shards.batch import Batch
-from shards.manifest import FeatureInfo
-from shards.source import Concept
+from conceptry.shards.format.manifest import FeatureInfo
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.config.changes import FREE_KEYS, flat
+from conceptry.trainer.config.loading import config_keys, load_config
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.contract import Encoding, Intervention, Step
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.fitted_head import FittedHead
+from conceptry.trainer.parts.idle import Conditions
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.runs.weights import load_model, save_model
+from conceptry.trainer.shipped import CONFIGS
+from conceptry.trainer.training.idle import refuse_idle_keys
+from conceptry.trainer.training.optimizer import Schedule
+from conceptry.trainer.training.setup import build_engine, build_network
+from conceptry.utils.errors import Interrupted, UserError
 from tests.running import assert_identical_runs, job, run, run_on_ranks, weight_gap
-from trainer.config.changes import FREE_KEYS, flat
-from trainer.config.loading import config_keys, load_config
-from trainer.distributed.ranks import Ranks
-from trainer.models.annotations import Annotations, FittedHead
-from trainer.models.base import Encoding, Intervention, Step
-from trainer.models.criterion import Criterion
-from trainer.models.idle import Conditions
-from trainer.models.network import Network, NetworkConfig
-from trainer.models.registry import BUILT_IN
-from trainer.models.task import Task
-from trainer.runs.weights import load_model, save_model
-from trainer.shipped import CONFIGS
-from trainer.training.idle import refuse_idle_keys
-from trainer.training.optimizer import Schedule
-from trainer.training.setup import build_engine, build_network
 
 PRESETS = {path.stem.removeprefix("digits-"): (path.stem, {}) for path in sorted(CONFIGS.glob("digits-*"))}
 VARIANTS = PRESETS | {

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from conceptry_utils.errors import UserError
-from shards.batch import Batch
-from shards.source import Concept
-from trainer.kernels import normal_noise
-from trainer.models.base import Intervention, Step
-from trainer.models.criterion import Criterion
-from trainer.models.disentanglers import DisentanglerConfig, build_disentangler
-from trainer.models.eecbm import spread_anchors
-from trainer.models.registry import model_class
-from trainer.models.task import ConceptSpace, Task
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.kernels import normal_noise
+from conceptry.trainer.models.eecbm import spread_anchors
+from conceptry.trainer.network.registry import model_class
+from conceptry.trainer.parts.contract import Intervention, Step
+from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.disentanglers import DisentanglerConfig, build_disentangler
+from conceptry.trainer.parts.task import ConceptSpace, Task
+from conceptry.utils.errors import UserError
 
 B, D, K, M, CLASSES = 24, 7, 4, 3, 5
 CLOSE = {"rel": 2e-5, "abs": 2e-6}

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from shards.source import Concept
-from shards.sources.digits import read_digits
-from shards.writer import write_shards
+from conceptry.shards.format.source import Concept
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.writing.writer import write_shards
 from tests.trainer.report.making import CLASSES, CONCEPTS
 
 

@@ -8,11 +8,11 @@ from playwright.sync_api import sync_playwright
 from typer.testing import CliRunner
 
 import conceptry
-from shards.reader import ShardSet
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.cli.main import app
+from conceptry.trainer.report.page import write_report
 from tests.running import require
 from tests.trainer.report.making import CLASSES, CONCEPTS, short_run
-from trainer.cli.main import app
-from trainer.report.page import write_report
 
 pytestmark = pytest.mark.slow
 QUIET = [

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from conceptry.trainer.report.differences import paired_difference
+from conceptry.trainer.report.page import write_report
 from tests.trainer.report.making import read_table, short_run
-from trainer.report.differences import paired_difference
-from trainer.report.page import write_report
 
 
 def test_one_pair_of_runs_has_the_interval_of_a_paired_t_test():

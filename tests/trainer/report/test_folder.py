@@ -8,15 +8,15 @@ import shutil
 import pytest
 
 import conceptry
-from conceptry_utils.errors import UserError
-from shards.reader import ShardSet
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.evaluation.results import Subgroup
+from conceptry.trainer.report.contents import _exposes_individuals
+from conceptry.trainer.report.folder import ReportFolder
+from conceptry.trainer.report.page import write_report
+from conceptry.utils.errors import UserError
 from tests.trainer.cli.commands import run_in_process
 from tests.trainer.report.making import galleries, page_text, read_table, short_run
 from tests.utils.killing import contents
-from trainer.evaluation.results import Subgroup
-from trainer.report.contents import _exposes_individuals
-from trainer.report.folder import ReportFolder
-from trainer.report.page import write_report
 
 
 @pytest.fixture(scope="module")

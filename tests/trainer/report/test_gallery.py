@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from conceptry.trainer.parts.contract import Intervention
+from conceptry.trainer.report.gallery import affine_head
 from tests.trainer.evaluation.constructed import WIDTH, make_task, network_of
-from trainer.models.base import Intervention
-from trainer.report.gallery import affine_head
 
 AFFINE = [
     {"name": "cbm"},

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from conceptry_utils.errors import UserError
-from shards.features import write_features
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.writing.features import write_features
+from conceptry.trainer.cli.main import app
+from conceptry.trainer.evaluation.evaluate import evaluate, stored_audits
+from conceptry.trainer.report import settings, sources
+from conceptry.trainer.report.page import write_report
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.errors import UserError
 from tests.trainer.report.making import galleries, page_text, read_table, short_run
-from trainer.cli.main import app
-from trainer.evaluation.evaluate import evaluate, stored_audits
-from trainer.report import settings, sources
-from trainer.report.page import write_report
-from trainer.runs.folder import RunFolder
 
 GRID = [(name, size, seed) for name in ("none", "hsic") for size in (2, 16) for seed in (0, 1)]
 

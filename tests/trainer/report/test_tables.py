@@ -4,7 +4,7 @@ import re
 
 from markdown_it import MarkdownIt
 
-from trainer.report.tables import Number, Table
+from conceptry.trainer.report.tables import Number, Table
 
 NAMES = ["<script>", "=1+1", " @x", "a_b%", "翼の色", "[a]*b*|c\nd", "\\input{x} & $#~^", "`x--y &amp;`"]
 FORMS = Table.of(

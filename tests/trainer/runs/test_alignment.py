@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import conceptry
-from conceptry_utils.errors import UserError
-from shards.batch import Batch
-from shards.source import Concept
+from conceptry.shards.format.source import Concept
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.task import Task
+from conceptry.trainer.runs.alignment import Alignment
+from conceptry.utils.errors import UserError
 from tests.shards.data import write
-from trainer.models.task import Task
-from trainer.runs.alignment import Alignment
 
 
 def concepts(names):

@@ -6,14 +6,14 @@ import tarfile
 
 import pytest
 
-from conceptry_utils.errors import UserError
+from conceptry.trainer.config.changes import flat, settled_values, with_values
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.loading import build_config, load_config
+from conceptry.trainer.config.stored import migrated
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.utils.errors import UserError
 from tests.running import job, run
 from tests.tools.make_fixtures import FIXTURES
-from trainer.config.changes import flat, settled_values, with_values
-from trainer.config.documents import flatten
-from trainer.config.loading import build_config, load_config
-from trainer.config.stored import migrated
-from trainer.runs.folder import RunFolder
 
 KEYS = {"train.max_steps": 1, "train.warmup_steps": 3}
 SIMILAR = ["digits-eecbm", "digits-eecbm-sealed"]

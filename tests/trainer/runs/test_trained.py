@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import conceptry
-from conceptry_utils.errors import UserError
-from shards.source import Concept
+from conceptry.shards.format.source import Concept
+from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.evaluation.terminal import print_scores
+from conceptry.trainer.inference.export import export
+from conceptry.trainer.runs.splits import dealt_fold, in_fold
+from conceptry.trainer.runs.trained import FILE_NAME
+from conceptry.utils.errors import UserError
 from tests.running import run
 from tests.shards.data import write
-from trainer.evaluation.evaluate import evaluate
-from trainer.evaluation.terminal import print_scores
-from trainer.inference.export import export
-from trainer.runs.splits import dealt_fold, in_fold
-from trainer.runs.trained import FILE_NAME
 
 BRIEF = {"train.batch_size": 8, "train.max_steps": 2}
 

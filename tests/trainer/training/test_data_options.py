@@ -9,29 +9,29 @@ import pytest
 import torch
 
 import conceptry
-from conceptry_utils.errors import UserError
-from shards import rows
-from shards.loader import LoaderOptions
-from shards.reader import ShardSet
-from shards.settings import Preprocessing
-from shards.source import Concept
-from shards.sources.columns import TableOptions
-from shards.sources.digits import read_digits
-from shards.sources.relabel import read_relabelled
-from shards.sources.table import read_own_features
+from conceptry.shards.format.source import Concept
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.loading import rows
+from conceptry.shards.loading.loader import LoaderOptions
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.relabel import read_relabelled
+from conceptry.shards.sources.table import read_own_features
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.evaluation.encoded import encode_split
+from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.runs.data import image_split, make_network_config
+from conceptry.trainer.runs.splits import as_trained, in_fold
+from conceptry.trainer.training.transfer import start_from
+from conceptry.utils.errors import UserError
 from tests.running import assert_identical_runs, job, run
 from tests.shards.data import encoded, write
 from tests.shards.tables.saving import save_csv
-from trainer.config.loading import load_config
-from trainer.distributed.ranks import Ranks
-from trainer.evaluation.encoded import encode_split
-from trainer.evaluation.evaluate import evaluate
-from trainer.inference.embed import embed
-from trainer.models.backbones import BackboneConfig
-from trainer.models.registry import BUILT_IN
-from trainer.runs.data import image_split, make_network_config
-from trainer.runs.splits import as_trained, in_fold
-from trainer.training.transfer import start_from
 
 BRIEF = {"train.max_steps": 3}
 

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import (
     CONCEPTRY,
     arguments,
@@ -20,8 +22,6 @@ from tests.running import (
     run,
     wait_until,
 )
-from trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 # CONCEPTRY_TEST_KILLS=20 runs the long version.

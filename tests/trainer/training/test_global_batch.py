@@ -9,14 +9,14 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch, run_local_ranks
+from conceptry.trainer.distributed.batch_norm import Groups, group_batch_norms
+from conceptry.trainer.distributed.rank_batch import KeyedDropout, RankBatch
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.parts.global_batch import within
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch, run_local_ranks
 from tests.running import ROOT, run
-from trainer.distributed.batch_norm import Groups, group_batch_norms
-from trainer.distributed.rank_batch import KeyedDropout, RankBatch
-from trainer.distributed.ranks import Ranks
-from trainer.models.global_batch import within
-from trainer.models.registry import BUILT_IN
 
 # 302 rows are uneven on four ranks, and the last rank's lie in two blocks of random numbers.
 ODD = {"train.batch_size": 302, "data.image_size": 2}

@@ -14,23 +14,23 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from conceptry_utils.errors import UserError
-from conceptry_utils.launch import Launch
-from shards.settings import Preprocessing
-from shards.source import Concept
-from shards.sources.digits import read_digits
-from shards.writer import write_shards
+from conceptry.shards.format.source import Concept
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.backbones.backbone import BackboneConfig, precision_on
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.config.schema import TrainConfig
+from conceptry.trainer.distributed.devices import choose_device, torch_settings
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.training.setup import choose_gpu_kernels
+from conceptry.tune.channel import TrialChannel
+from conceptry.tune.worker import TrialRequest, run_trial
+from conceptry.utils.errors import UserError
+from conceptry.utils.launch import Launch
 from tests.running import ROOT, job, run
-from trainer.config.loading import load_config
-from trainer.config.schema import TrainConfig
-from trainer.distributed.devices import choose_device, torch_settings
-from trainer.distributed.ranks import Ranks
-from trainer.inference.embed import embed
-from trainer.models.backbones import BackboneConfig, precision_on
-from trainer.models.registry import BUILT_IN
-from trainer.training.setup import choose_gpu_kernels
-from tune.channel import TrialChannel
-from tune.worker import TrialRequest, run_trial
 
 CHAIN = {"model.langevin.steps": 1}
 CASES = {
@@ -125,7 +125,7 @@ class Operations(TorchDispatchMode):
 def test_deepspeed_reads_nothing_on_the_host_and_times_nothing(digits, tmp_path, strategy):
     settings = {"train.strategy": strategy, "train.max_steps": 7, "train.clip_norm": 1}
     steps = OrdinarySteps(Operations())
-    with patch("trainer.training.zero.ZeroEngine.close", autospec=True) as close:
+    with patch("conceptry.trainer.training.zero.ZeroEngine.close", autospec=True) as close:
         run("digits-crbm", digits, tmp_path, settings | {"train.tensorboard_extras": False}, stop=steps)
     (engine,) = close.call_args.args
     engine.close()
@@ -201,7 +201,7 @@ def test_workers_follow_the_allocation_and_their_lack_is_named(monkeypatch, capl
 
 def test_a_trial_that_asks_for_no_gpu_takes_none(two_gpus, digits, tmp_path):
     config = load_config(*job("digits-cbm", digits, tmp_path, {"train.max_steps": 1}))
-    with patch("tune.worker.train", side_effect=UserError) as train:
+    with patch("conceptry.tune.worker.train", side_effect=UserError) as train:
         run_trial(TrialRequest(config, judged=False, workers=1, cpus=1, gpus=0), TrialChannel(False))
     assert (config.train.device, train.call_args.args[0].train.device) == ("auto", "cpu")
 
@@ -221,7 +221,7 @@ def test_precision_governs_features_and_a_stored_model(digits, tmp_path):
 
 
 def test_gpu_decoding_first_drains_its_stream():
-    from shards.inputs import _decode_jpegs
+    from conceptry.shards.loading.inputs import _decode_jpegs
 
     calls = MagicMock()
     with patch("torch.cuda.current_stream", calls.stream), patch("torchvision.io.decode_jpeg", calls.decode):

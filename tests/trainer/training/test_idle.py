@@ -6,17 +6,17 @@ import pytest
 import torch
 import yaml
 
-from conceptry_utils.errors import UserError
-from shards.settings import Preprocessing
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.config.documents import parse_overrides
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.shipped import CONFIGS
+from conceptry.trainer.training.setup import set_up_run
+from conceptry.utils.errors import UserError
 from tests.running import run
 from tests.tools.plugins import WholeBatch
-from trainer.config.documents import parse_overrides
-from trainer.config.loading import load_config
-from trainer.distributed.ranks import Ranks
-from trainer.inference.embed import embed
-from trainer.models.backbones import BackboneConfig
-from trainer.shipped import CONFIGS
-from trainer.training.setup import set_up_run
 
 ONE_STEP = {"train.max_steps": 1}
 

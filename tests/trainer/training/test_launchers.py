@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import CONCEPTRY, OFFLINE, ROOT, arguments, job, require, run, weight_gap
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 TOOLS = Path(sys.executable).parent

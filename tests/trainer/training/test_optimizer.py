@@ -4,10 +4,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from conceptry.trainer.config.schema import TrainConfig
+from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
+from conceptry.trainer.training.optimizer import Schedule
 from tests.running import assert_identical_runs, run
-from trainer.config.schema import TrainConfig
-from trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
-from trainer.training.optimizer import Schedule
 
 SCHEDULERS = torch.optim.lr_scheduler
 

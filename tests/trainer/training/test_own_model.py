@@ -15,13 +15,13 @@ from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import conceptry
-from conceptry_utils.errors import UserError
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.network import plugins, registry
+from conceptry.trainer.network.trust import trusting_code
+from conceptry.trainer.runs.weights import MODEL_VERSION, read_tensors, save_model, write_tensors
+from conceptry.utils.errors import UserError
 from tests.running import blocks, run
 from tests.tune.searches import planned, write_search
-from trainer.config.loading import load_config
-from trainer.models import plugins, registry
-from trainer.models.trust import trusting_code
-from trainer.runs.weights import MODEL_VERSION, read_tensors, save_model, write_tensors
 
 (MODEL,) = (block for block in blocks("docs/python.md", "python") if block.startswith("# my_models.py"))
 SOURCE = "import os\nos.environ['RAN'] = __file__\nimport my_layers\n" + MODEL

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from shards.settings import Preprocessing
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.runs.folder import RunFolder
 from tests.running import assert_identical_runs, job, run, run_on_ranks, weight_gap
-from trainer.inference.embed import embed
-from trainer.models.backbones import BackboneConfig
-from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 ZERO = ("zero1", "zero2", "zero3")

@@ -15,18 +15,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
-from conceptry_utils.errors import Diverged, Interrupted, UserError
-from shards.reader import ShardSet, Split
-from shards.sources.digits import read_digits
-from shards.writer import write_shards
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.writing.writer import write_shards
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.inference.embed import embed
+from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
+from conceptry.trainer.shipped import CONFIGS
+from conceptry.trainer.training.engine import Engine
+from conceptry.trainer.training.logger import TrainingLogger
+from conceptry.utils.errors import Diverged, Interrupted, UserError
 from tests.running import assert_identical_runs, run, weight_gap
-from trainer.config.documents import flatten
-from trainer.config.loading import load_config
-from trainer.inference.embed import embed
-from trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
-from trainer.shipped import CONFIGS
-from trainer.training.engine import Engine
-from trainer.training.logger import TrainingLogger
 
 EPOCH = 18
 SHORT = {"train.epochs": 3, "train.checkpoint_every": 10, "train.log_every": 5}
@@ -167,7 +167,7 @@ def test_a_run_keeps_a_presets_old_value_but_not_one_that_the_user_drops(
     unbroken, digits, tmp_path, monkeypatch
 ):
     presets = shutil.copytree(CONFIGS, tmp_path / "presets")
-    monkeypatch.setattr("trainer.config.loading.CONFIGS", presets)
+    monkeypatch.setattr("conceptry.trainer.config.loading.CONFIGS", presets)
     short(digits, tmp_path / "run", {"train.max_steps": 25})
     short(digits, tmp_path / "own", {"train.max_steps": 1, "train.warmup_steps": 3})
     preset = presets / "digits-eecbm.yaml"
@@ -351,8 +351,8 @@ def test_a_subset_of_concepts(digits, tmp_path):
 
 
 def test_accumulation_equals_one_batch_without_batch_statistics(digits, tmp_path):
-    from shards.settings import Preprocessing
-    from trainer.models.backbones import BackboneConfig
+    from conceptry.shards.images.settings import Preprocessing
+    from conceptry.trainer.backbones.backbone import BackboneConfig
 
     embed(str(digits), tmp_path / "features", BackboneConfig(name="tiny"), Preprocessing(image_size=8))
     for parts in (1, 4):

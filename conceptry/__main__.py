@@ -1,0 +1,4 @@
+from conceptry.trainer.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What a folder of shards holds, and what a data set's reader hands to the writer."""

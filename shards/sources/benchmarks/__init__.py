@@ -1,0 +1,1 @@
+"""The published data sets, each read as its download is laid out."""

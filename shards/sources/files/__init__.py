@@ -1,0 +1,1 @@
+"""Finds a data set's files, in folders and in archives."""

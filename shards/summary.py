@@ -1,0 +1,144 @@
+"""What `conceptry inspect` reports about a folder of shards, from its manifest and indexes alone."""
+
+import json
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from conceptry.shards.format.attributes import attributes, exclusive_groups
+from conceptry.shards.format.manifest import Annotator
+from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.reader import ShardSet, Split
+from conceptry.utils.console import figure, figure_table
+
+
+def summarise(shards: ShardSet) -> dict[str, Any]:
+    manifest = shards.manifest
+    splits = {name: shards.split(name) for name in manifest.splits}
+    statistics = _concept_statistics(shards, list(splits.values()))
+    unknown = {name: 1 - split.known.mean(0) for name, split in splits.items()}
+    return {
+        "format_version": manifest.format_version,
+        "source": manifest.source,
+        "fingerprint": manifest.fingerprint,
+        "protocol": manifest.protocol,
+        "splits": {name: len(split) for name, split in splits.items()},
+        "skipped": manifest.skipped,
+        "identical_across_splits": manifest.identical_across_splits,
+        "feature_width": manifest.features.width if manifest.features else None,
+        "model_labelled_by": manifest.labelled_by(manifest.concepts),
+        "annotator": manifest.annotator and manifest.annotator.model_dump(),
+        "classes": list(manifest.classes),
+        "class_counts": {
+            name: np.bincount(
+                split.labels[split.labels != UNLABELLED], minlength=len(manifest.classes)
+            ).tolist()
+            for name, split in splits.items()
+        },
+        "concepts": [concept.name for concept in manifest.concepts],
+        "concept_statistics": statistics,
+        "attributes": [
+            {"name": one.name, "kind": one.kind}
+            | {
+                "values": {
+                    value: statistics[at]["mean"] for value, at in zip(one.values, one.columns, strict=False)
+                }
+            }
+            | {key: statistics[one.columns[0]][key] for key in ("positive_rate", "mean") if not one.values}
+            | {"unknown_rates": {name: float(rates[one.columns[0]]) for name, rates in unknown.items()}}
+            for one in attributes(manifest.concepts, exclusive_groups(manifest.concepts, splits.values()))
+        ],
+        "unlabelled": {name: int((split.labels == UNLABELLED).sum()) for name, split in splits.items()},
+        "unknown_rates": {
+            name: float(rates.mean()) if len(rates) else None for name, rates in unknown.items()
+        },
+        "columns": {
+            key: len({text for split in splits.values() for text in split.columns[key]})
+            for key in manifest.columns
+        },
+    }
+
+
+def _concept_statistics(shards: ShardSet, splits: list[Split]) -> list[dict[str, Any]]:
+    """Over all splits. Positive is at least 0.5 for a binary concept, and above 0 for a grade."""
+    statistics = []
+    for at, concept in enumerate(shards.manifest.concepts):
+        values = np.concatenate([split.concepts[split.known[:, at], at] for split in splits]).astype(
+            np.float64
+        )
+        positive = values >= 0.5 if concept.kind == "binary" else values > 0
+        statistics.append(
+            concept.model_dump()
+            | {
+                "positive_rate": float(positive.mean())
+                if len(values) and concept.kind != "continuous"
+                else None,
+                "unknown_rate": 1 - len(values) / sum(map(len, splits)),
+                "mean": float(values.mean()) if len(values) else None,
+            }
+        )
+    return statistics
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    splits = summary["splits"]
+    facts = {
+        "Source": summary["source"],
+        "Concepts": (by := summary["model_labelled_by"]) and f"model-labelled, by {by}",
+        "Splits": ", ".join(f"{name} {count:,}" for name, count in splits.items()),
+        "Unknown concept cells": ", ".join(
+            f"{name} {figure(rate, '.1%')}" for name, rate in summary["unknown_rates"].items()
+        ),
+        "Unlabelled": ", ".join(
+            f"{name} {count:,}" for name, count in summary["unlabelled"].items() if count
+        ),
+        "Kept columns": ", ".join(f"{name} ({count:,} values)" for name, count in summary["columns"].items()),
+        "Feature width": summary["feature_width"],
+        "Bad samples skipped": summary["skipped"],
+        "Images with an identical twin in another split": summary["identical_across_splits"],
+        "Protocol": json.dumps(summary["protocol"], ensure_ascii=False),
+        "Fingerprint": summary["fingerprint"],
+        "Checksums": "all match" if summary["verified"] else "not read; --verify reads them",
+    }
+    for name, fact in facts.items():
+        if fact:
+            console.print(f"{name}: {fact}", soft_wrap=True)
+
+    classes = figure_table("class", *splits, "share", show_edge=False)
+    for name, *counts in zip(summary["classes"], *summary["class_counts"].values(), strict=True):
+        classes.add_row(
+            name, *(f"{count:,}" for count in counts), f"{sum(counts) / sum(splits.values()):.1%}"
+        )
+    concepts = figure_table(
+        "concept", "kind", "positive", "mean", f"unknown %\n{'/'.join(splits)}", show_edge=False
+    )
+    for row in summary["attributes"]:
+        figures = [figure(row.get("positive_rate"), ".1%"), figure(row.get("mean"), ".3g")]
+        unknown = "/".join(f"{100 * rate:.3g}" for rate in row["unknown_rates"].values())
+        concepts.add_row(row["name"], row["kind"], *figures, unknown)
+    console.print("", classes, *("", concepts) * bool(summary["attributes"]))
+    if summary["annotator"]:
+        print_annotation(Annotator.model_validate(summary["annotator"]))
+    for row in summary["attributes"]:
+        if row["values"]:
+            console.print(
+                f"{row['name']}: {', '.join(f'{v} {share:.1%}' for v, share in row['values'].items())}"
+            )
+
+
+def print_annotation(annotator: Annotator, most_dropped: int | None = None) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if dropped := list(annotator.dropped.items()):
+        console.print(f"Dropped {len(dropped):,} phrase(s):")
+        for phrase, reason in dropped[:most_dropped]:
+            console.print(f"  '{phrase}' {reason}", soft_wrap=True)
+        if len(dropped[:most_dropped]) < len(dropped):
+            console.print("  ... `conceptry inspect` lists the rest.")
+    if annotator.agreement:
+        table = figure_table("agreement with your labels", "images", "present", "AUROC", "accuracy")
+        for name, one in annotator.agreement.items():
+            accuracy = "not calibrated" if one.accuracy is None else figure(one.accuracy)
+            table.add_row(name, f"{one.samples:,}", f"{one.positives:,}", figure(one.auroc), accuracy)
+        console.print(table)

@@ -1,0 +1,1 @@
+"""Turns a `Source`, or a backbone's features, into a folder of shards."""

@@ -1,0 +1,1 @@
+"""Joins a backbone to a concept model, and finds a model's class by its name."""

@@ -1,0 +1,53 @@
+"""Samples' concepts and labels without their images, and the distinct rows among them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_CHUNK_ROWS = 1024
+
+
+class Annotations(NamedTuple):
+    concepts: Tensor  # (N, K) in the data's units, 0 where unknown
+    known: Tensor  # (N, K)
+    label: Tensor  # (N,)
+    group: Tensor | None = None  # (N,) equal for the samples of one person, if the data says
+
+    def take(self, rows: Tensor | slice) -> "Annotations":
+        group = None if self.group is None else self.group[rows]
+        return Annotations(self.concepts[rows], self.known[rows], self.label[rows], group)
+
+    def completed(self) -> "Annotations":
+        """The rows with any known concept. A gap takes the value of the class's nearest row that has one,
+        which is a random one if the rows are in random order. `known` stays as it was."""
+        kept = self.take(self.known.any(1))
+        if kept.known.all():
+            return kept
+        concepts, known, label, _ = kept = kept.take(kept.label.argsort(stable=True))
+        places = torch.arange(len(label))[:, None]
+        before = places.where(known, -1).cummax(0).values
+        after = places.where(known, len(label)).flip(0).cummin(0).values.flip(0)
+        earlier = (before >= 0) & ((label[before] == label[:, None]) | (after == len(label)))
+        donors = before.where(earlier, after.clamp(max=len(label) - 1))
+        return kept._replace(concepts=concepts.gather(0, donors))
+
+
+def row_hashes(rows: Tensor) -> np.ndarray:
+    """(N,) numbers that are equal for equal rows of float32. NaN equals NaN."""
+    weights = np.random.RandomState(0).randint(2**62, size=rows.shape[1], dtype=np.uint64)
+    hashes = np.empty(len(rows), np.uint64)
+    for start in range(0, len(hashes), _CHUNK_ROWS):
+        part = slice(start, start + _CHUNK_ROWS)
+        bits = (rows[part].float() + 0.0).numpy().view(np.uint32).astype(np.uint64)  # -0.0 becomes 0.0
+        hashes[part] = (bits ^ (bits >> 23)) @ weights  # the shift fills the low bits, which 1.0 leaves empty
+    return hashes
+
+
+def distinct_rows(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The place of each distinct row and the sum of its copies' weights, the heaviest first."""
+    _, firsts, numbers = np.unique(row_hashes(rows), return_index=True, return_inverse=True)
+    totals = torch.from_numpy(np.bincount(numbers, weights.double().numpy(), len(firsts)).astype(float))
+    order = totals.argsort(descending=True, stable=True)
+    return torch.from_numpy(firsts)[order], totals[order]

@@ -1,0 +1,213 @@
+"""The interface between a concept model and the training loop and evaluator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.criterion import Criterion, all_known_on_cpu
+from conceptry.trainer.parts.fitted_head import FittedHead
+from conceptry.trainer.parts.global_batch import GlobalBatch, global_batch
+from conceptry.trainer.parts.idle import Conditions, Idle
+from conceptry.trainer.parts.layers import MOST_UNITS
+from conceptry.trainer.parts.sparse_head import Sparsity
+from conceptry.trainer.parts.task import ConceptSpace, Task
+from conceptry.utils.frozen import Frozen
+
+
+class Encoding(NamedTuple):
+    concept_logits: Tensor  # (B, K)
+    side: Tensor  # (B, S): all that reaches the label without passing through a concept's value; S may be 0
+
+
+class Intervention(NamedTuple):
+    mask: Tensor  # (B, K) bool: the concepts to replace
+    values: Tensor  # (B, K) in the data's units, never logits; ignored outside the mask
+
+
+class Output(NamedTuple):
+    label_logits: Tensor  # (B, classes)
+    concepts: Tensor  # (B, K) in the data's units, after the intervention
+
+
+RowFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+def on_all_rows(function: RowFunction, rows: Tensor, sample_ids: Tensor) -> Tensor:
+    return function(rows, sample_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What the loop tells a model about the current training step."""
+
+    criterion: Criterion
+    seed: int = 0
+    index: int = 0
+    # Applies a costly, gradient-free function of (rows, sample ids); the loop may share the rows among ranks.
+    map_rows: Callable[[RowFunction, Tensor, Tensor], Tensor] = on_all_rows
+    progress: float = 0.0  # the share of the run's schedule that is done
+
+    @property
+    def global_batch(self) -> GlobalBatch:
+        """Statistics and random draws over all ranks' rows, for a model with `own_rows_only`."""
+        return global_batch()
+
+
+class ModelConfig(Frozen):
+    name: str = Field(description="Which model to train.")
+    lambda_c: float | None = Field(
+        None, ge=0, description="Weight of the mean concept loss; null is the number of concepts."
+    )
+    lambda_y: float = Field(1.0, ge=0, description="Weight of the label loss.")
+
+    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
+        """The keys, of any section, that would do nothing beside these values. A user who sets one is
+        refused."""
+        if self.lambda_c == 0:
+            return {"train.concept_weights": Idle("model.lambda_c=0 turns the concept loss off")}
+        return {}
+
+
+class SparseHeadConfig(ModelConfig):
+    head_concepts: int | None = Field(
+        None,
+        ge=1,
+        le=MOST_UNITS,
+        description="Fit a sparse head, with this many concepts for each class on average; null is dense.",
+    )
+    head_exchanges: bool = Field(
+        False, description="Exchange a sparse head's concepts for more accurate ones, which may explain less."
+    )
+
+    @model_validator(mode="after")
+    def _exchanges_need_a_sparse_head(self) -> Self:
+        if self.head_exchanges and not self.head_concepts:
+            raise ValueError("head_exchanges needs head_concepts")
+        return self
+
+    @property
+    def head_sparsity(self) -> Sparsity | None:
+        return Sparsity(self.head_concepts, self.head_exchanges) if self.head_concepts else None
+
+
+class FormConfig(ModelConfig):
+    """Of a baseline that version 1 had in a simpler form."""
+
+    form: Literal["published", "simplified"] = Field(
+        "published", description="`simplified` is the model of runs from version 1; see docs/models.md."
+    )
+    former_defaults: ClassVar[dict[str, Any]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_former_defaults(cls, values: Any) -> Any:
+        simplified = isinstance(values, dict) and values.get("form") == "simplified"
+        return cls.former_defaults | values if simplified else values
+
+
+class ConceptModel(nn.Module, ABC):
+    """A model from standardised features to concepts and a label.
+
+    By default `losses` sees the whole global batch, with torch's random generator seeded by the step, so
+    batch statistics and random draws need no care for ranks. Every parameter must take part in every step.
+    Parameters under a submodule named `head` or `critic` learn at `train.head_lr`.
+    """
+
+    Config: ClassVar[type[ModelConfig]] = ModelConfig
+    # If set, `losses` gets one rank's rows. Each term is then a mean over those rows, or the same on all
+    # ranks, and `step.global_batch` gives statistics and draws. Each subclass must set it for itself.
+    own_rows_only: ClassVar[bool] = False
+    # Tensors whose size `fit_annotations` decides, so that `train.init_from` cannot match their entries.
+    sized_by_annotations: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.own_rows_only = vars(cls).get("own_rows_only", False)  # a subclass may add batch statistics
+
+    def __init__(self, config: ModelConfig, task: Task, width: int) -> None:
+        super().__init__()
+        self.concepts = ConceptSpace(task)
+        lambda_c = self.concepts.count if config.lambda_c is None else config.lambda_c
+        # The total is the weighted sum of these terms. Any other must be detached, and is only logged.
+        self.loss_weights: dict[str, float] = {"concept": lambda_c, "label": config.lambda_y}
+        # If above 0, all but the head trains for this many epochs, and then the head alone.
+        self.encoder_epochs = 0
+        self.encoder_share = 0.0  # the same, as a share of the run's epochs
+        # If set, `calibrate` sees samples of this split once the weights are chosen.
+        self.calibration_split: Literal["train", "val"] | None = None
+
+    @abstractmethod
+    def encode(self, features: Tensor) -> Encoding: ...
+
+    @abstractmethod
+    def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output: ...
+
+    @abstractmethod
+    def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        """Named scalar terms, unweighted. `batch.inputs` holds the features."""
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        # ZeRO-3 gathers a module's weights only around its forward.
+        return self.losses(batch, step)
+
+    def fit_annotations(self, training: Annotations, criterion: Criterion) -> None:
+        """Called once, before a run's first step, with training samples in random order."""
+
+    def calibrate(self, encoding: Encoding, annotations: Annotations) -> None:
+        """Called on the CPU, in evaluation mode, before the final model is stored."""
+
+    def correction_priorities(self, encoding: Encoding, done: Intervention) -> Tensor | None:
+        """(B, K) for a model with its own order of correction: which concepts to ask for after `done`."""
+        return None
+
+    def concept_head(self) -> nn.Linear | FittedHead | None:
+        """If concepts reach the label through this linear map alone, the audit counts its weights."""
+        return None
+
+    def marginal_logits(self, logits: Tensor) -> Tensor:
+        """Of each concept on its own, for a model whose concepts depend on each other."""
+        return logits
+
+    def concept_values(self, logits: Tensor) -> Tensor:
+        """What the model says of each concept, in the data's units."""
+        return self.concepts.values(self.marginal_logits(logits))
+
+    def in_book(self, concepts: Tensor, known: Tensor) -> Tensor | None:
+        """(B,) for a model with a book of concept vectors: whether one agrees with a row's known cells."""
+        return None
+
+    def prepare_kernels(self, device: torch.device) -> str | None:
+        """Called once before training; returns the name of the kernel back end, if the model has one."""
+        return None
+
+    def activations(self, logits: Tensor, intervention: Intervention | None = None) -> Tensor:
+        """The concepts as a head reads them: predicted, except where the intervention replaces them."""
+        if intervention is None:
+            return self.concepts.activate(logits)
+        return self.concepts.corrected(logits, *intervention)
+
+    def true_activations(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The true concepts, with the prediction where one is unknown. No gradient reaches `logits`."""
+        if all_known_on_cpu(batch):
+            return self.concepts.from_data(batch.concepts)
+        return self.activations(logits.detach(), Intervention(batch.known, batch.concepts))
+
+    def _random_intervention(self, batch: Batch, rate: float) -> Intervention | None:
+        """Corrects each known concept with probability `rate`."""
+        if rate == 0:
+            return None
+        draws = self.concepts.shared(global_batch().rand_like(batch.concepts))
+        return Intervention(batch.known & (draws < rate), batch.concepts)
+
+
+def sparsity_of(model: ConceptModel) -> Sparsity | None:
+    """Of its `concept_head`, if that is sparse."""
+    head = model.concept_head()
+    return head.sparsity if isinstance(head, FittedHead) else None

@@ -1,0 +1,166 @@
+"""What a model predicts: the concepts and classes, and how concept logits become values."""
+
+import torch
+from torch import Tensor, nn
+
+from conceptry.shards.format.attributes import Attribute, attributes
+from conceptry.shards.format.source import Concept
+from conceptry.utils.frozen import Frozen
+
+_NEVER = -1e30  # a logit; minus infinity would give NaN where a concept has no other
+
+
+class Task(Frozen):
+    """Names, and the training split's statistics that scaling and trivial baselines need."""
+
+    concepts: tuple[Concept, ...]
+    classes: tuple[str, ...]
+    concept_mean: tuple[float, ...]  # over known values; a binary concept's positive rate
+    concept_std: tuple[float, ...]
+    class_counts: tuple[int, ...]
+    known_share: float = 1.0  # of the concept cells
+    categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
+    labelled_by: str | None = None  # the model that scored them, if they are phrases
+    scoring_recipe: str | None = None  # of that annotation, whose training split set the scores' scale
+
+    @property
+    def attributes(self) -> list[Attribute]:
+        """The concepts, with each categorical one as one."""
+        return attributes(self.concepts, self.categorical)
+
+
+class ConceptSpace(nn.Module):
+    """Converts between logits, the data's units, and the units that a label head reads.
+
+    A binary concept's logit goes through a sigmoid, and heads read the probability. A graded or
+    continuous concept's "logit" is its z-score, and heads read that. The values of a categorical concept
+    count as binary, but their logits go through one softmax.
+    """
+
+    binary: Tensor  # (K,) bool
+    yes_or_no: Tensor  # (K,) binary, and no value of a categorical concept
+    graded: Tensor  # (K,) bool
+    continuous: Tensor  # (K,) bool
+    offset: Tensor  # (K,)
+    scale: Tensor  # (K,)
+    # Only where there are G categorical concepts, the widest of which has V values:
+    categorical: Tensor  # (K,) bool
+    members: Tensor  # (G, V) their columns
+    padding: Tensor  # (G, V) bool
+    places: Tensor  # (K,) each column's place in the flattened `members`
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        binary = torch.tensor([concept.kind == "binary" for concept in task.concepts])
+        mean, std = torch.tensor(task.concept_mean), torch.tensor(task.concept_std)
+        self.count = len(task.concepts)
+        self.all_binary = all(concept.kind == "binary" for concept in task.concepts)
+        self.has_categorical = bool(task.categorical)
+        self.has_graded = any(concept.kind == "graded" for concept in task.concepts)
+        self.register_buffer("binary", binary, persistent=False)
+        exclusive = torch.tensor([concept.group in task.categorical for concept in task.concepts])
+        self.register_buffer("yes_or_no", binary & ~exclusive, persistent=False)
+        for kind in ("graded", "continuous"):
+            self.register_buffer(
+                kind, torch.tensor([one.kind == kind for one in task.concepts]), persistent=False
+            )
+        self.register_buffer("offset", torch.where(binary, 0.0, mean), persistent=False)
+        self.register_buffer("scale", torch.where(binary | (std == 0), 1.0, std), persistent=False)
+        if groups := [one.columns for one in task.attributes if one.values]:
+            widest = max(map(len, groups))
+            places = {
+                column: row * widest + at for row, own in enumerate(groups) for at, column in enumerate(own)
+            }
+            layout = {
+                "categorical": [column in places for column in range(self.count)],
+                "members": [own + own[:1] * (widest - len(own)) for own in groups],
+                "padding": [[at >= len(own) for at in range(widest)] for own in groups],
+                "places": [places.get(column, 0) for column in range(self.count)],
+            }
+            for name, values in layout.items():
+                self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def grouped(self, columns: Tensor, fill: float) -> Tensor:
+        """(B, K) to the categorical concepts' (B, G, V)."""
+        if columns.dtype == torch.bool:  # onnxruntime cannot fill those
+            return self.grouped(columns.float(), fill) > 0
+        return columns[..., self.members].masked_fill(self.padding, fill)
+
+    def ungrouped(self, grouped: Tensor, others: Tensor) -> Tensor:
+        """Back to (B, K), with `others` in the remaining columns."""
+        if others.dtype == torch.bool:
+            return self.ungrouped(grouped.float(), others.float()) > 0
+        return torch.where(self.categorical, grouped.flatten(-2)[..., self.places], others)
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """Logits to a head's units."""
+        each = logits.sigmoid() if self.all_binary else torch.where(self.binary, logits.sigmoid(), logits)
+        return (
+            self.ungrouped(self.grouped(logits, _NEVER).softmax(-1), each) if self.has_categorical else each
+        )
+
+    def comparable(self, logits: Tensor) -> Tensor:
+        """Logits that order samples as their values do: a categorical concept's become log-probabilities."""
+        if not self.has_categorical:
+            return logits
+        return self.ungrouped(self.grouped(logits, _NEVER).log_softmax(-1), logits)
+
+    def corrected(self, logits: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+        """A head's units, with `values` where `mask` is set.
+
+        A categorical concept still sums to 1: its other values share what is left as the model would have
+        them. Values that are all set, or that exceed 1, are scaled; if they are all 0, the prediction stays.
+        """
+        predicted = self.activate(logits)
+        each = torch.where(mask, self.from_data(values), predicted)
+        if not self.has_categorical:
+            return each
+        free = self.grouped(~mask, False)
+        given = self.grouped(each, 0).clamp(min=0).masked_fill(free, 0)
+        taken = given.sum(-1, keepdim=True)
+        shares = self.grouped(logits, _NEVER).masked_fill(~free, _NEVER).softmax(-1) * free
+        total = torch.where(free.any(-1, keepdim=True), taken.clamp(min=1), taken)
+        scaled = (given + shares * (1 - taken).clamp(min=0)) / total.clamp(min=1e-30)
+        return self.ungrouped(torch.where(total > 0, scaled, self.grouped(predicted, 0)), each)
+
+    def touched(self, mask: Tensor) -> Tensor:
+        """`mask`, widened to all the values of a categorical concept that it meets."""
+        if not self.has_categorical:
+            return mask
+        grouped = self.grouped(mask, False)
+        return self.ungrouped(grouped.any(-1, keepdim=True).expand_as(grouped), mask)
+
+    def shared(self, draws: Tensor) -> Tensor:
+        """Random numbers, the same for all the values of a categorical concept."""
+        if not self.has_categorical:
+            return draws
+        grouped = self.grouped(draws, 0)
+        return self.ungrouped(grouped[..., :1].expand_as(grouped), draws)
+
+    def hardened(self, activations: Tensor) -> Tensor:
+        """Binary concepts as 0 or 1, and categorical ones as their likeliest value."""
+        each = torch.where(self.binary, activations > 0.5, activations)
+        if not self.has_categorical:
+            return each
+        grouped = self.grouped(activations, -1)
+        positions = torch.arange(grouped.shape[-1], device=grouped.device)
+        return self.ungrouped(grouped.argmax(-1, keepdim=True) == positions, each)
+
+    def rounded(self, activations: Tensor) -> Tensor:
+        """Hardened, and with whole grades."""
+        hard = self.hardened(activations)
+        return (
+            self.from_data(self.to_data(hard).round()).where(self.graded, hard) if self.has_graded else hard
+        )
+
+    def from_data(self, values: Tensor) -> Tensor:
+        """The data's units to a head's."""
+        return values if self.all_binary else (values - self.offset) / self.scale
+
+    def to_data(self, activations: Tensor) -> Tensor:
+        """A head's units to the data's."""
+        return activations if self.all_binary else activations * self.scale + self.offset
+
+    def values(self, logits: Tensor) -> Tensor:
+        """Logits to the data's units: a probability, a grade or a measurement."""
+        return self.to_data(self.activate(logits))
