@@ -15,7 +15,7 @@ from conceptry.shards.format.source import UNLABELLED
 from conceptry.shards.images.pixels import for_display, load_image
 from conceptry.shards.loading.store import REMEDY, LocalStore, Span, Store
 from conceptry.utils.errors import UserError
-from conceptry.utils.urls import without_secrets
+from conceptry.utils.urls import withhold_secrets
 
 _FAULTS_SHOWN = 20
 _BY_SAMPLE = ("records", "shard_numbers", "labels", "known", "concepts")
@@ -58,7 +58,7 @@ class Split:
             setattr(chosen, key, getattr(self, key)[ids])
         chosen.names = Names.pack(self.names[at] for at in ids.tolist())
         chosen.columns = {
-            key: Names.pack(own[at] for at in ids.tolist()) for key, own in self.columns.items()
+            key: Names.pack(cells[at] for at in ids.tolist()) for key, cells in self.columns.items()
         }
         return chosen
 
@@ -68,7 +68,7 @@ class Split:
             setattr(both, key, np.concatenate([getattr(self, key), getattr(other, key)]))
         both.shard_numbers[len(self) :] += len(self.shards)
         both.shards, both.names = self.shards + other.shards, [*self.names, *other.names]
-        both.columns = {key: [*own, *other.columns[key]] for key, own in self.columns.items()}
+        both.columns = {key: [*cells, *other.columns[key]] for key, cells in self.columns.items()}
         return both
 
     def labelled(self) -> "Split":
@@ -96,6 +96,8 @@ class Split:
 
 
 class ShardSet:
+    """A folder of shards: its manifest, and its splits, each of which is read when first asked for."""
+
     def __init__(self, location: str | Path) -> None:
         self._store = _open_store(str(location))
         self.location = self._store.location  # an absolute path or a URL
@@ -159,7 +161,7 @@ class ShardSet:
 
 
 def _open_store(location: str) -> Store:
-    location = without_secrets(location).removeprefix("file://").removesuffix(f"/{MANIFEST_NAME}")
+    location = withhold_secrets(location).removeprefix("file://").removesuffix(f"/{MANIFEST_NAME}")
     if "://" in location:
         from conceptry.shards.loading.remote import RemoteStore
 

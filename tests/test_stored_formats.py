@@ -4,23 +4,34 @@ import json
 import shutil
 import subprocess
 import tarfile
+from itertools import permutations
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
 import conceptry
+from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
+from conceptry.trainer.backbones.backbone import BackboneConfig
 from conceptry.trainer.config.changes import differences, flat, settled_values, with_values
-from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.documents import flatten, to_yaml
 from conceptry.trainer.config.loading import build_config, load_config
-from conceptry.trainer.config.stored import migrated
 from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.inference.export import export
+from conceptry.trainer.inference.export_folder import vouched
+from conceptry.trainer.migrations.config import migrated_config
 from conceptry.trainer.report.page import write_report
 from conceptry.trainer.report.sources import gather
 from conceptry.trainer.runs.folder import RunFolder
-from conceptry.trainer.runs.old_books import refuse_individuals
+from conceptry.trainer.runs.migrations.books import refuse_individuals
+from conceptry.trainer.runs.migrations.origin import FIRST_PRESETS, first_request
+from conceptry.trainer.training.run import train
+from conceptry.tune.features import SharedFeatures
+from conceptry.tune.folder import SearchFolder
+from conceptry.tune.run import prepare
+from conceptry.tune.space import Space
 from conceptry.tune.spec import load_spec
 from conceptry.utils.errors import UserError
 from tests.running import CONCEPTRY, OFFLINE, require
@@ -28,7 +39,7 @@ from tests.tools.make_baseline_fixture import BASELINES
 from tests.tools.make_codebook_fixture import BOOKS
 from tests.tools.make_codebook_fixture import KEYS as CODEBOOK_KEYS
 from tests.tools.make_fixtures import FIXTURES, LENGTHENED, PLACE, RUNS, SMALL
-from tests.tune.searches import rows
+from tests.tune.searches import finish, planned, rows, write_search
 
 
 def unpacked(name, folder):
@@ -124,30 +135,159 @@ def test_a_simplified_baseline_scores_and_resumes_as_it_did(tmp_path, name, monk
     assert metrics["test"]["task_loss"] == pytest.approx(expected(stored)[name], abs=1e-4)
 
 
-def test_a_run_of_any_released_preset_resumes_by_its_name(tmp_path):
-    for preset, values in expected(unpacked("version-1-baselines", tmp_path))["presets"].items():
-        stored, new = build_config(migrated(flatten(values))), load_config(preset)
-        assert differences(stored, with_values(new, settled_values(flat(stored), None, new))) == {}, preset
+def settled(stored, new):
+    return settled_values(stored, first_request(None, stored, new), new)
 
 
-def test_a_released_comparison_goes_on_with_its_own_trials(tmp_path):
-    keys = {"search.dir": str(tmp_path)}
-    assert load_spec("compare-models", keys).axes
-    (tmp_path / "search.json").write_text('{"format_version": 1}')
-    spec = load_spec("compare-models", keys)
-    assert (spec.axes, spec.options.seeds, len(spec.variants)) == ({}, (0, 1, 2), 12)
+def test_a_run_of_any_preset_of_version_1_resumes_by_its_name(tmp_path):
+    presets = expected(unpacked("version-1-baselines", tmp_path))["presets"]
+    assert presets.keys() == set(FIRST_PRESETS)
+    for preset, values in presets.items():
+        stored, new = build_config(migrated_config(flatten(values))), load_config(preset)
+        assert differences(stored, with_values(new, settled(flat(stored), new))) == {}, preset
+
+
+def test_a_run_of_version_1_is_not_taken_for_one_of_a_similar_preset(tmp_path):
+    presets = expected(unpacked("version-1-baselines", tmp_path))["presets"]
+    for began, other in permutations(["digits-eecbm", "digits-eecbm-sealed"]):
+        stored, new = build_config(migrated_config(flatten(presets[began]))), load_config(other)
+        assert "model.context" in differences(stored, with_values(new, settled(flat(stored), new)))
+
+
+@pytest.mark.parametrize(("name", "record"), [("config.yaml", "run.json"), ("best.yaml", "search.json")])
+def test_a_stored_config_without_a_version_is_known_by_the_record_beside_it(tmp_path, name, record):
+    def loaded(values):
+        (tmp_path / name).write_text(to_yaml({"model.name": "ecbm", "data.path": "x"} | values))
+        return load_config(tmp_path / name)
+
+    (tmp_path / record).write_text('{"format_version": 1}')
+    first = loaded({})
+    assert (first.model.form, first.data.reduced_jpeg, first.typed_keys) == ("simplified", True, set())
+    idle = {"model.form": "published", "model.hidden_size": 256, "train.decay_embeddings": False}
+    assert flat(loaded(idle)).keys().isdisjoint(idle)
+    assert flat(loaded({"format_version": 3})).keys().isdisjoint(idle)
+    assert loaded({"model.name": "trainer.models.ecbm:ECBM"}).model.form == "simplified"
+    with pytest.raises(UserError, match="Upgrade conceptry"):
+        loaded({"format_version": 99})
+
+
+RETIRED = {"model.form": "simplified", "model.hidden_size": "0", "train.decay_embeddings": "true"}
+
+
+def test_retired_keys_resume_a_run_that_began_with_their_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(stored := unpacked("version-1-baselines", tmp_path))
+    keys = BASELINES["ecbm"] | {"run.dir": "ecbm"}
+    for key, value in [
+        ("model.form", "published"),
+        ("model.hidden_size", 3),
+        ("train.decay_embeddings", False),
+    ]:
+        with pytest.raises(UserError, match=f"another config:.*\n  {key}: "):
+            conceptry.train("digits-ecbm", keys | {"train.max_steps": 5, key: value})
+    conceptry.train("digits-ecbm", keys | RETIRED | {"train.max_steps": 6})
+    metrics = conceptry.train("digits-ecbm", keys | {"train.max_steps": 8})  # now from today's format
+    assert RunFolder("ecbm").config().train.decay_embeddings
+    assert [start["step"] for start in RunFolder("ecbm").record()["starts"]] == [0, 5, 6]
+    assert metrics["test"]["task_loss"] == pytest.approx(expected(stored)["ecbm"], abs=1e-4)
+
+
+@pytest.mark.parametrize("key", RETIRED)
+def test_a_retired_key_starts_no_run_and_no_search(digits, tmp_path, key):
+    keys = {"data.path": str(digits), key: RETIRED[key]}
+    with pytest.raises(UserError, match=f"{key} is no longer a key.*[Ll]eave it out"):
+        conceptry.train("digits-ecbm", keys | {"run.dir": str(tmp_path / "new")})
+    with pytest.raises(UserError, match=f"{key} is no longer a key"):
+        prepare(load_spec(write_search(tmp_path, digits, {"seeds": [0, 1]}, base="digits-ecbm"), keys))
+    assert [path.name for path in tmp_path.iterdir()] == ["search.yaml"]
+
+
+def test_a_stored_config_starts_a_new_run_unless_its_baseline_is_simplified(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpacked("version-1-baselines", tmp_path))
+    with pytest.raises(UserError, match="start from a preset"):
+        conceptry.train("probcbm/config.yaml", {"run.dir": "new"})
+    monkeypatch.chdir(unpacked("version-1", tmp_path / "other"))
+    again = conceptry.train("crbm/config.yaml", {"run.dir": "new"})
+    assert again["test"]["task_loss"] == pytest.approx(
+        RunFolder("crbm").metrics()["test"]["task_loss"], abs=1e-4
+    )
+
+
+def test_a_stored_search_opens_with_its_settings(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    for _ in range(2):  # the second time from today's format
+        folder = planned("search.yaml")
+        assert [trial.ended for trial in folder.trials] == [True, True]
+        for group in folder.groups:
+            (trial,) = group.seeds
+            assert differences(trial.run.config(), folder.config(group, trial)) == {}
+        folder.save()
+
+
+def test_a_search_of_version_1_over_models_keeps_each_ones_form(digits, tmp_path):
+    path = write_search(
+        tmp_path, digits, {"space": {"model.name": ["ecbm", "cem", "probcbm"]}}, base="digits-cem"
+    )
+    finish((folder := planned(path)).trials[0], {"task_accuracy": 0.5})
+    folder.save()
+    record = json.loads(folder.record_file.read_text()) | {"format_version": 1}
+    del record["origins"]
+    record["definition"] |= {"model.embedding_size": 64, "model.hidden_size": 7}
+    folder.record_file.write_text(json.dumps(record))
+    for _ in range(2):  # the second time from today's format
+        folder = planned(path)
+        configs = [flat(folder.config(group, group.seeds[0])) for group in folder.groups]
+        found = [(config.get("model.form"), config["model.embedding_size"]) for config in configs]
+        assert found == [("simplified", 64), (None, 16), ("simplified", 16)]
+        assert configs[0]["model.hidden_size"] == 7
+        folder.save()
+
+
+def test_a_search_that_began_over_a_retired_key_goes_on(digits, tmp_path):
+    path = write_search(
+        tmp_path, digits, {"space": {"model.form": ["published", "simplified"]}}, base="digits-ecbm"
+    )
+    folder = SearchFolder(Space(load_spec(path)), [ShardSet(digits).manifest.fingerprint])
+    with folder.opened():
+        finish(folder.trials[0], {"task_accuracy": 0.5})
+        folder.save()
+    record = json.loads(folder.record_file.read_text()) | {"format_version": 2}
+    record["definition"] |= {
+        "model.form": "published",
+        "model.hidden_size": 0,
+        "train.decay_embeddings": False,
+    }
+    folder.record_file.write_text(json.dumps(record))
+    folder = planned(path)
+    trial = folder.config(folder.groups[1], folder.trials[1])
+    shared = SharedFeatures(tmp_path).substitute(with_values(trial, {"train.max_steps": 1}))
+    assert type(train(shared).network().model).__name__ == "SimplifiedECBM"
 
 
 def test_an_audit_of_version_1_is_reported_where_it_cannot_be_repeated(tmp_path):
     shutil.rmtree(unpacked("version-1", tmp_path) / "features")
     (run,) = gather([tmp_path / "crbm"]).runs
     assert (run.audit.format_version, run.audit["wrong_concepts"]) == (1, None)
+    stored = json.loads((tmp_path / "crbm/audits/test.json").read_text())
+    assert run.audit.concept_classifier.accuracy == stored["ceiling"]
     assert write_report([tmp_path / "crbm"]).page.exists()
 
 
-def test_a_config_of_version_1_trains_the_same_model_in_a_new_folder(tmp_path):
-    config = load_config(unpacked("version-1-baselines", tmp_path) / "ecbm/config.yaml", {"run.dir": "new"})
-    assert (config.model.form, config.data.reduced_jpeg) == ("simplified", True)
+def test_an_export_without_digests_is_known_by_its_content(tmp_path):
+    folder = unpacked("version-2", tmp_path) / "export"
+    assert {"export.json", "model.safetensors"} <= vouched(folder).keys()
+    (folder / "README.md").write_text("My own notes")
+    assert "README.md" not in vouched(folder)
+
+
+def test_stored_features_and_models_keep_their_reduced_jpegs(stored):
+    network = RunFolder(stored / "crbm").network()
+    assert network.config.preprocessing.reduced_jpeg
+    assert network.config.features == ShardSet(stored / "features").manifest.features
+    before = ShardSet(stored / "features").manifest.fingerprint
+    again = embed(
+        str(stored / "shards"), stored / "features", BackboneConfig(name="tiny"), Preprocessing(image_size=2)
+    )
+    assert (again.fingerprint, again.features.preprocessing.reduced_jpeg) == (before, True)
 
 
 @pytest.mark.parametrize("name", BOOKS)

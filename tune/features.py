@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from conceptry.shards.format.manifest import Manifest
+from conceptry.shards.format.migrations import recipe_preprocessing
 from conceptry.shards.images.settings import Preprocessing
-from conceptry.shards.writing.features import recorded_recipe
 from conceptry.trainer.backbones.backbone import TimmRecord
 from conceptry.trainer.config.changes import with_values
 from conceptry.trainer.config.schema import Config
@@ -19,6 +19,7 @@ from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.runs.data import open_shards
 from conceptry.trainer.training.idle import starting_backbone, with_keys_judged
 from conceptry.trainer.training.setup import set_up_run
+from conceptry.tune.migrations import earlier_features
 from conceptry.utils.errors import UserError
 from conceptry.utils.launch import Launch
 
@@ -75,11 +76,8 @@ class SharedFeatures:
         """The features record the rest of what shapes them, so that all trials stay comparable: `embed`
         keeps to the precision that `auto` first gave, and refuses weights whose content has changed."""
         precision = config.train.precision
-        # A stored search finds its features by this very text, and by a name without the precision.
+        # A stored search finds its features by this very text.
         recipe = fingerprint + config.backbone.model_dump_json(exclude={"batch_norm_group"})
-        recipe += json.dumps(preprocessing.recorded(), separators=(",", ":"))
+        recipe += json.dumps(recipe_preprocessing(preprocessing), separators=(",", ":"))
         name = hashlib.sha256(recipe.encode()).hexdigest()[:12]
-        stored = recorded_recipe(self.folder / name)
-        if stored is not None and precision in ("auto", stored["extractor"].get("precision", "fp32")):
-            return self.folder / name
-        return self.folder / f"{name}-{precision}"
+        return earlier_features(self.folder, name, precision) or self.folder / f"{name}-{precision}"

@@ -10,15 +10,16 @@ from typing import Any
 from conceptry.trainer.config.changes import FREE_KEYS, flat, settled_values
 from conceptry.trainer.config.documents import flatten
 from conceptry.trainer.config.loading import config_keys
-from conceptry.trainer.config.request import Request
 from conceptry.trainer.config.schema import Config
-from conceptry.trainer.config.stored import migrated, unrecorded_model_values
+from conceptry.trainer.config.stored import SEARCH_VERSION
+from conceptry.trainer.migrations.config import retired_keys
 from conceptry.trainer.network.registry import plug_in_of, short_model_name
 from conceptry.trainer.network.trust import remember
 from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.migrations.origin import first_request
+from conceptry.tune.migrations import migrated_search, settled_for_other_model
 from conceptry.tune.proposals import Proposer
 from conceptry.tune.space import Setting, Space
-from conceptry.tune.spec import FORMAT_VERSION
 from conceptry.tune.trials import Group, Trial, candidates
 from conceptry.utils.errors import UserError
 from conceptry.utils.files import read_json, write_json
@@ -124,7 +125,7 @@ class SearchFolder:
         objective = self.spec.objective
         front = [[trial.name for trial in group.trials] for group in self.front()]
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": SEARCH_VERSION,
             "preset": self.spec.preset,
             "keys": self.space.keys,
             "objective": str(objective),
@@ -161,7 +162,7 @@ class SearchFolder:
 
     def _settle(self, record: dict[str, Any]) -> None:
         """All trials go on with the stored values of the keys that the user has not set."""
-        self.origins, definition, space = record.get("origins", {}), record["definition"], self.space
+        self.origins, definition, space = record["origins"], record["definition"], self.space
         point = {key: axis.values[0] for key, axis in space.axes.items()}
         for variant, first in space.firsts.items():
             prefix, keys = _prefix(variant), config_keys(first.model.name)
@@ -169,20 +170,18 @@ class SearchFolder:
                 continue
             # A key that is newer than the search has its default.
             stored = {key: info.default for key, info in keys.items() if prefix + key in self.definition}
-            stored |= migrated({key: definition[prefix + key] for key in keys if prefix + key in definition})
+            recorded = [key for key in (*keys, *retired_keys(first.model.name)) if prefix + key in definition]
+            stored |= {key: definition[prefix + key] for key in recorded}
             definition |= _prefixed(stored, prefix)
-            began = Request.from_record(self.origins.get(variant))
+            origin = self.origins.get(variant)
+            began = first_request(origin, stored, first)
             settled = space.settled[variant, first.model.name] = settled_values(stored, began, first)
             if settled:  # one key's default may follow from another's value
                 settled |= settled_values(stored, began, space.config(Setting(0, variant, point)))
             self.definition |= _prefixed(settled, prefix)
             for name in space.models - {first.model.name} if "model.name" in space.axes else ():
-                if began is None:
-                    other = space.config(Setting(0, variant, point | {"model.name": name}))
-                    general = {key: value for key, value in settled.items() if not key.startswith("model.")}
-                    space.settled.setdefault((variant, name), general | unrecorded_model_values(other))
-                else:
-                    space.settled[variant, name] = settled
+                other = space.config(Setting(0, variant, point | {"model.name": name}))
+                space.settled[variant, name] = settled_for_other_model(origin, settled, stored, other)
 
     def _in_space(self, setting: Setting) -> Setting:
         """Its values count as the user's own, so they must be."""
@@ -203,7 +202,7 @@ class SearchFolder:
                 if (self.path / name).exists():
                     raise UserError(f"{self.path / name} is not a search's. Set search.dir to a new folder.")
             return []
-        record = read_json(self.record_file, FORMAT_VERSION)
+        record = migrated_search(read_json(self.record_file, SEARCH_VERSION))
         if "definition" not in record:
             raise UserError(f"{self.record_file} is not a search's. Set search.dir to a new folder.")
         begun = any(self.path.glob("trials/*/run.json"))

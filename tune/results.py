@@ -12,31 +12,24 @@ from conceptry.trainer.metrics.table import METRICS
 from conceptry.tune.channel import Status
 from conceptry.tune.features import SharedFeatures
 from conceptry.tune.folder import SearchFolder
+from conceptry.tune.migrations import keep_unrecorded_results
 from conceptry.tune.trials import Group, Trial, candidates
-from conceptry.utils.files import csv_text, replacing
+from conceptry.utils.files import replacing
 from conceptry.utils.outputs import Outputs
+from conceptry.utils.spreadsheets import csv_text
 
 log = logging.getLogger(__name__)
 _SPLITS = ("val", "test")
 _RESULTS = ("results.csv", "settings.csv", "winners.csv", "best.yaml")
 _RECORD = ".written"  # in the search's folder, which may move
-_EARLIER = "earlier-results"
 
 
 def claim_results(folder: SearchFolder, overwrite: bool = False) -> None:
-    """Before any trial, refuses results that somebody has changed, or takes them over.
-
-    A search that kept no record of its results cannot tell, so it gets a copy of them.
-    """
+    """Before any trial, refuses results that somebody has changed, or takes them over."""
     record = folder.path / _RECORD
     present = [name for name in _RESULTS if (folder.path / name).exists()]
-    if present and folder.record_file.exists() and not record.exists() and not overwrite:
-        copies = Outputs(folder.path / _EARLIER, present)
-        with copies.writing():
-            for name in present:
-                copies.write(name, (folder.path / name).read_bytes())
-        log.info("The results so far, with any changes of yours, are kept in %s.", copies.folder)
-        overwrite = True
+    if not overwrite and folder.record_file.exists():
+        overwrite = keep_unrecorded_results(folder.path, present, record)
     Outputs(folder.path, _RESULTS, overwrite=overwrite, record=record).adopt(present)
 
 

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from conceptry.trainer.config.loading import config_keys
+from conceptry.trainer.migrations.config import refuse_retired
 from conceptry.trainer.network.registry import holding_code
 from conceptry.tune import cluster
 from conceptry.tune.display import Display
@@ -12,7 +14,7 @@ from conceptry.tune.folder import SearchFolder
 from conceptry.tune.idle import refuse_idle_settings
 from conceptry.tune.results import claim_results, write_results
 from conceptry.tune.space import Space
-from conceptry.tune.spec import Spec
+from conceptry.tune.spec import Spec, begun_record
 from conceptry.utils.errors import Interrupted, UserError
 from conceptry.utils.process import stop_on_signals
 
@@ -29,6 +31,10 @@ def prepare(spec: Spec) -> SearchFolder:
         nodes = [cluster.this_machine()]
         cluster.count_slots(nodes, resources.workers, resources.cpus, _gpus(space, nodes))
     fingerprints = check_data(space.probes, resources.workers)
+    if begun_record(spec.options.dir) is None:
+        # A key that one compared model has lost may still be another's.
+        asked = {key for config in space.probes for key in config.request.retired}
+        refuse_retired(asked.difference(*map(config_keys, space.models)))
     refuse_idle_settings(space)
     return SearchFolder(space, fingerprints)
 

@@ -34,7 +34,7 @@ def value_groups(concepts: Sequence[Concept]) -> dict[str, Attribute]:
 
 def exclusive_groups(concepts: Sequence[Concept], splits: Iterable[Split]) -> tuple[str, ...]:
     """Those in which every sample has exactly one value, or is wholly unknown."""
-    groups = {name: one.columns for name, one in value_groups(concepts).items() if len(one.columns) > 1}
+    groups = {name: group.columns for name, group in value_groups(concepts).items() if len(group.columns) > 1}
     observed = set()
     for split in splits if groups else ():
         for name, columns in list(groups.items()):

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from conceptry.shards.format.migrations import migrated_records
+
 # A record is all the tar members of one sample, headers included. Its payload is the image or the features.
 RECORD = np.dtype(
     [
@@ -20,17 +22,9 @@ RECORD = np.dtype(
         ("height", "<i4"),  # upright; 0 for features
         ("width", "<i4"),
         ("plain_jpeg", "?"),  # gray or RGB and stored upright, so any JPEG decoder will do
-        ("digest", "<u8"),  # of the image's pixels; 0 in format 1, which has none
+        ("digest", "<u8"),  # of the image's pixels; 0 if there is none
     ]
 )
-
-
-def upgraded(stored: NDArray[np.void]) -> NDArray[np.void]:
-    """Records of any format, as `RECORD`."""
-    records = np.zeros(len(stored), RECORD)
-    for name in stored.dtype.names or ():
-        records[name] = stored[name]
-    return records
 
 
 class Names(Sequence[str]):
@@ -62,6 +56,8 @@ def name_bytes(name: str) -> bytes:
 
 @dataclass(frozen=True)
 class Index:
+    """One row for each sample of a split, in the order of its shards."""
+
     records: NDArray[np.void]  # (N,) RECORD
     labels: NDArray[np.int64]  # (N,), -1 where unlabelled
     concepts: NDArray[np.float32]  # (N, K), NaN where unknown
@@ -71,10 +67,8 @@ class Index:
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
         texts: dict[str, Any] = {}
-        for key, names in {
-            "name": self.names,
-            **{f"column{at}": c for at, c in enumerate(self.columns)},
-        }.items():
+        columns = {f"column{at}": column for at, column in enumerate(self.columns)}
+        for key, names in {"name": self.names, **columns}.items():
             texts |= {f"{key}_text": np.frombuffer(names.text, np.uint8), f"{key}_ends": names.ends}
         arrays = {"records": self.records, "labels": self.labels, "concepts": self.concepts} | texts
         # An npz, but at the fastest level: numpy's takes ten times as long on continuous concepts.
@@ -89,4 +83,5 @@ class Index:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             keys = [key.removesuffix("_text") for key in arrays if key.endswith("_text")]
             names, *columns = (Names(arrays[f"{key}_text"].tobytes(), arrays[f"{key}_ends"]) for key in keys)
-            return cls(upgraded(arrays["records"]), arrays["labels"], arrays["concepts"], names, columns)
+            records = migrated_records(arrays["records"], RECORD)
+            return cls(records, arrays["labels"], arrays["concepts"], names, columns)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, ValidationError, model_validator
 
+from conceptry.shards.format.migrations import migrated_manifest
 from conceptry.shards.format.source import Concept
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.utils.errors import DamagedFile, UserError
@@ -20,16 +21,22 @@ OWN_FEATURES = "own embeddings"
 
 
 class StoredFile(Frozen):
+    """A file of the folder, with its size in bytes and its digest."""
+
     name: str = Field(pattern=r"^\w[\w.-]*$")  # no path, so that a manifest cannot point outside its folder
     size: int = Field(ge=1)
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
 
 class ShardInfo(StoredFile):
+    """A tar file, and how many samples it holds."""
+
     count: int = Field(ge=1)
 
 
 class SplitInfo(Frozen):
+    """The files of one split."""
+
     count: int = Field(ge=1)
     shards: tuple[ShardInfo, ...]
     index: StoredFile
@@ -42,6 +49,8 @@ class SplitInfo(Frozen):
 
 
 class FeatureInfo(Frozen):
+    """What cached features were made from, and by which backbone."""
+
     width: int = Field(ge=1)
     mean: list[float]  # for each dimension, over the training split
     std: list[float]  # 0 where a dimension is constant
@@ -81,6 +90,8 @@ class Annotator(Frozen):
 
 
 class Manifest(Frozen):
+    """The data set's names, files and origin. Its `fingerprint` identifies its content."""
+
     format_version: int = FORMAT_VERSION
     source: str
     protocol: dict[str, JsonValue]
@@ -122,7 +133,7 @@ class Manifest(Frozen):
         except DamagedFile:
             raise UserError(f"{where} is not a manifest of conceptry's shards. {remedy}") from None
         try:
-            return cls.model_validate(document)
+            return cls.model_validate(migrated_manifest(document))
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join(map(str, first["loc"]))

@@ -20,6 +20,8 @@ MOST_CONCEPTS, MOST_CLASSES = 50_000, 100_000
 
 
 class Concept(Frozen):
+    """One column of the concept labels."""
+
     name: str
     group: str  # concepts of one group are corrected together; a lone concept's group is its name
     kind: Literal["binary", "graded", "continuous"] = "binary"  # a binary concept may have soft labels
@@ -27,6 +29,8 @@ class Concept(Frozen):
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """An image with its label and concepts, as it is given to the writer."""
+
     name: str  # unique in the data set, and the same wherever the download lies
     image: ImageRef
     label: int | None  # None is unlabelled
@@ -40,6 +44,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Source:
+    """A whole data set, ready to be written as shards. Labels index `classes`."""
+
     name: str
     concepts: Sequence[Concept]
     classes: Sequence[str]

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from conceptry.trainer.config.documents import flatten
-from conceptry.trainer.config.loading import build_config, config_keys, load_config, preset_names
+from conceptry.trainer.config.loading import build_config
 from conceptry.trainer.config.request import Request
 from conceptry.trainer.config.schema import Config
+from conceptry.trainer.migrations.config import retired_keys
 from conceptry.trainer.network.registry import short_model_name
 
 # These change where and how fast a run goes, and its result by rounding at most.
@@ -36,34 +37,34 @@ def flat(config: Config) -> dict[str, Any]:
     return flatten(config.model_dump(mode="json"))
 
 
-def settled_values(stored: Mapping[str, Any], began: Request | None, new: Config) -> dict[str, Any]:
+def settled_values(stored: Mapping[str, Any], began: Request, new: Config) -> dict[str, Any]:
     """The stored values that take the place of `new`'s, because the user has said nothing of their keys.
 
-    `began` is the request that stored them, if it is known. What it gave cannot be dropped unnoticed.
+    `began` is the request that stored them. What it gave cannot be dropped unnoticed.
     """
-    request, values = new.request, flat(new)
-    if short_model_name(str(stored.get("model.name"))) != short_model_name(new.model.name):
+    if not same_model(stored, new):
         return {}
-    asked = {"model.name", *FREE_KEYS, *request.given, *(began.given if began else ())}
-    unasked = {key: stored[key] for key in values if key in stored and key not in asked}
-    settled = {key: value for key, value in unasked.items() if value != values[key]}
-    if began is not None:
-        return settled if began.preset == request.preset else {}
-    return {} if settled and request.preset and _fits_another_preset(unasked, new) else settled
+    values = flat(new)
+    unasked = unasked_values(stored, began, new) if began.preset == new.request.preset else {}
+    kept = unasked | _retired_values(stored, new)
+    return {key: value for key, value in kept.items() if key not in values or values[key] != value}
 
 
-def _fits_another_preset(stored: Mapping[str, Any], named: Config) -> bool:
-    """Tells that a run which does not record its preset began with another than that of `named`."""
-    keys = config_keys(named.model.name)
+def same_model(stored: Mapping[str, Any], new: Config) -> bool:
+    return short_model_name(str(stored.get("model.name"))) == short_model_name(new.model.name)
 
-    def misfits(config: Config) -> tuple[int, int]:
-        """In a tie, a stored value that is no default weighs more, since some preset chose it."""
-        values = flat(config)
-        unfit = [key for key, value in stored.items() if values[key] != value]
-        return len(unfit), sum(stored[key] != keys[key].default for key in unfit)
 
-    presets, least = map(load_config, preset_names()), misfits(named)
-    return any(misfits(preset) < least for preset in presets if preset.model.name == named.model.name)
+def unasked_values(stored: Mapping[str, Any], began: Request, new: Config) -> dict[str, Any]:
+    """The stored values of the keys that neither command gave."""
+    asked = {"model.name", *FREE_KEYS, *new.request.given, *began.given, *retired_keys(new.model.name)}
+    return {key: stored[key] for key in flat(new) if key in stored and key not in asked}
+
+
+def _retired_values(stored: Mapping[str, Any], new: Config) -> dict[str, Any]:
+    """A retired key keeps its stored value, unless the user types another."""
+    keys = retired_keys(new.model.name)
+    wanted = {key: stored[key] for key in keys if key in stored} | dict(new.request.retired)
+    return {key: value for key, value in flat(with_values(new, wanted)).items() if key in keys}
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:

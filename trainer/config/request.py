@@ -17,10 +17,12 @@ class Request:
     # Those, and the keys of a stored config that the user named: a resumed run must agree with each.
     given: frozenset[str] = field(default=frozenset(), compare=False)
     plug_in: PlugIn | None = field(default=None, compare=False, repr=False)  # the code of `model.name`
+    # The keys asked for that only a run which has begun may have, with their values.
+    retired: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def record(self) -> dict[str, Any]:
         return {"preset": self.preset, "given": sorted(self.given)}
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any] | None) -> "Request | None":
-        return cls(record["preset"], given=frozenset(record["given"])) if record else None
+    def from_record(cls, record: Mapping[str, Any]) -> "Request":
+        return cls(record["preset"], given=frozenset(record["given"]))

@@ -9,6 +9,7 @@ from conceptry.shards.images.settings import Augmentation, Preprocessing
 from conceptry.trainer.backbones.backbone import BackboneConfig, Precision, TimmRecord
 from conceptry.trainer.config.request import Request
 from conceptry.trainer.metrics.table import METRICS
+from conceptry.trainer.migrations.config import RetiredTrainKeys
 from conceptry.trainer.network.network import AnyModelConfig
 from conceptry.trainer.network.registry import admit
 from conceptry.trainer.parts.criterion import Weighting
@@ -20,11 +21,15 @@ BUILT_IN_DIGITS = "builtin:digits"
 
 
 class RunConfig(Frozen):
+    """The `run` section: where a run is stored, and its seed."""
+
     dir: str = Field(min_length=1, description="The run's folder; by default `runs/` and the config's name.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seeds weights, order, augmentation and noise.")
 
 
 class DataConfig(Preprocessing):
+    """The `data` section: which samples and concepts a run sees, and how their images are read."""
+
     crop_fraction: float | None = Field(  # type: ignore[assignment]
         None, gt=0, le=1, description="Share of the short side that `crop` keeps; null takes timm's."
     )
@@ -104,6 +109,8 @@ class DataConfig(Preprocessing):
 
 
 class ZeroConfig(Frozen):
+    """The `train.zero` section, for the strategies that DeepSpeed runs."""
+
     offload_optimizer: bool = Field(False, description="Keep the optimiser's state in host memory.")
     offload_parameters: bool = Field(False, description="Under `zero3`, keep the weights in host memory too.")
     persistence_threshold: int = Field(
@@ -111,7 +118,9 @@ class ZeroConfig(Frozen):
     )
 
 
-class TrainConfig(Frozen):
+class TrainConfig(RetiredTrainKeys):
+    """The `train` section: the optimiser, its schedule, validation, and where the run goes."""
+
     batch_size: int = Field(128, ge=2, le=2**20, description="Samples in a step, over all ranks.")
     accumulation: int = Field(1, ge=1, description="Micro-batches into which each step's batch is cut.")
     epochs: int = Field(20, ge=1, le=10**6, description="Length of the run and of its schedule.")
@@ -127,9 +136,6 @@ class TrainConfig(Frozen):
         None, ge=0, description="The label head's and critic's; null is `train.lr`."
     )
     weight_decay: float = Field(0.01, ge=0, description="On matrices, not on biases and scales.")
-    decay_embeddings: bool = Field(
-        False, description="Also decay what timm spares, such as a ViT's position embeddings."
-    )
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or AdamW's β₁.")
     adam_eps: float = Field(1e-8, gt=0, description="AdamW's ε. Larger keeps rounding noise from growing.")
     schedule: Literal["cosine", "linear", "step", "constant", "plateau"] = Field(
@@ -207,12 +213,12 @@ class TrainConfig(Frozen):
             idle["train.zero.persistence_threshold"] = Idle(
                 f"{self.strategy} keeps all weights whole", "set train.strategy=zero3"
             )
-        if self.weight_decay == 0:
-            idle["train.decay_embeddings"] = Idle("nothing decays", "set train.weight_decay above 0")
         return idle
 
 
 class Config(Frozen):
+    """A run's checked settings, with every key resolved."""
+
     run: RunConfig
     data: DataConfig
     backbone: BackboneConfig = BackboneConfig()

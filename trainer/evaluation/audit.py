@@ -61,7 +61,6 @@ def audit(
         **dict(summarise(task, encoded, predictions, reference)),
         intervals={name: bootstrap_interval(said == true) for name, (said, true) in answers.items()},
         chance={name: Accuracy.of(*pair).chance for name, pair in answers.items()},
-        ceiling=classifier and classifier.accuracy,
         concept_classifier=classifier,
         side_width=encoded.side.shape[1],
         leakage=leakage(task, encoded),

@@ -21,13 +21,14 @@ from conceptry.trainer.evaluation.encoded import encode_split
 from conceptry.trainer.evaluation.reference import Reference
 from conceptry.trainer.evaluation.results import AuditedData, RunAudit
 from conceptry.trainer.evaluation.scores import own_reference, predict_split
+from conceptry.trainer.migrations.audit import migrated_audit
 from conceptry.trainer.runs.data import image_split, open_shards, require_same_scoring, training_annotations
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.migrations.images import overlap_is_ruled_out
 from conceptry.trainer.runs.splits import as_scored, in_fold
 from conceptry.trainer.runs.trained import (
     Unseen,
-    overlap_is_ruled_out,
     trained_by_run,
     unseen_samples,
     without_trained,
@@ -222,7 +223,7 @@ def stored_audits(folder: RunFolder) -> list[RunAudit]:
         try:
             stored = read_json(path, FORMAT_VERSION)
             if stored.get("model_sha256") == digest:
-                current.append(RunAudit.model_validate(stored))
+                current.append(RunAudit.model_validate(migrated_audit(stored)))
         except DamagedFile as error:
             log.warning("%s It is ignored.", error)
         except ValidationError:

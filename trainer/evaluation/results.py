@@ -8,6 +8,8 @@ from conceptry.trainer.metrics.table import CONDITIONS, Figures
 
 
 class Verdict(BaseModel):
+    """Whether the label follows the concepts, in a word and in a sentence."""
+
     kind: Literal["uses", "partly_bypasses", "bypasses", "hides", "chance", "undecided"]
     sentence: str
     rests_on: str | None = None  # `wrong_concepts`, or where that is undefined `random_concepts`
@@ -103,6 +105,8 @@ class Subgroup(WithFigures):
 
 
 class Subgroups(BaseModel):
+    """The scores for each value of one column or concept."""
+
     groups: list[Subgroup]
     worst: str  # the value with the lowest task accuracy
 
@@ -111,11 +115,13 @@ class ConceptClassifier(BaseModel):
     """A classifier that reads the true concepts alone. A model with a side channel may beat it."""
 
     accuracy: float
-    fitted_on: str
-    samples: int  # that it was fitted on
+    fitted_on: str | None  # None if that is unknown
+    samples: int | None  # that it was fitted on
 
     @property
     def title(self) -> str:
+        if self.samples is None:
+            return "classifier on true concepts"
         return f"classifier on true concepts, fitted on {self.samples:,} samples of {self.fitted_on}"
 
 
@@ -171,6 +177,8 @@ class Curves(BaseModel):
 
 
 class Cost(BaseModel):
+    """A model's size and the work of one prediction, with the machine that timed it."""
+
     parameters: int
     model_parameters: int
     flops: int
@@ -181,27 +189,28 @@ class Cost(BaseModel):
 
 
 class Audit(Scores):
-    """What has a default is absent from audits of format 1, or measured only on request."""
+    """All that `conceptry evaluate` measures. `subgroups` and `corrupted` are measured only on request."""
 
     intervals: dict[str, tuple[float, float]]  # by condition
     chance: dict[str, float]
-    ceiling: float | None  # `concept_classifier.accuracy`, under the name that programs may read
     side_width: int
     leakage: Leakage | None
     curves: Curves
     concepts: list[ConceptScores]
     cost: Cost
-    concept_classifier: ConceptClassifier | None = None
-    concept_leakage: ConceptLeakage | None = None
-    concept_head: ConceptHead | None = None
-    classes: list[ClassScores] = []
-    effect_samples: int | None = None  # behind each concept's effects and gain
-    right_answers: dict[str, str] = {}  # by condition, a bit for each sample in base64, to pair two runs
+    concept_classifier: ConceptClassifier | None
+    concept_leakage: ConceptLeakage | None
+    concept_head: ConceptHead | None
+    classes: list[ClassScores]
+    effect_samples: int | None  # behind each concept's effects and gain
+    right_answers: dict[str, str]  # by condition, a bit for each sample in base64, to pair two runs
     subgroups: dict[str, Subgroups] = {}  # by column
     corrupted: dict[str, Curves] = {}  # by level
 
 
 class AuditedData(BaseModel):
+    """The shards that an audit scored. For cached features, also what they were made from."""
+
     location: str
     source: str
     fingerprint: str

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from jinja2 import Template
 
+from conceptry.trainer.migrations.export import recovered_digests
 from conceptry.trainer.network.network import NetworkConfig
 from conceptry.trainer.network.registry import short_model_name
 from conceptry.trainer.runs.weights import MODEL_VERSION, read_tensors
@@ -39,13 +40,9 @@ inputs = np.tile(np.atleast_3d(inputs), (1, 1, 1, 1 if inputs.shape[2:] == (3,) 
 {% else %}
 from PIL import Image, ImageOps
 
-{% if first_wording %}
-image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("RGB")
-{% else %}
 image = ImageOps.exif_transpose(Image.open("image.jpg"))
 assert not image.mode.startswith(("I", "F")), "Bring this image to 8 bits first."
 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-{% endif %}
 inputs = np.array(image)[None]  # uint8 of (batch, height, width, 3), in any size
 {% endif %}
 mask = np.zeros((len(inputs), {{ config.task.concepts | length }}), bool)  # the concepts to replace
@@ -66,9 +63,6 @@ class_probabilities, concepts = model(inputs, mask, values)
 {% if not config.features %}
 
 The export crops, scales and normalises an image exactly as conceptry does, so do none of that yourself.
-{% if first_wording %}
-Put a transparent image on white first.
-{% endif %}
 {% if config.pixel_range %}
 {% set ends = "%g as black and %g as white" | format(*config.pixel_range) %}
 Bring an image of more than 8 bits to 8, with {{ ends }}.
@@ -116,38 +110,6 @@ def vouched(folder: Path) -> dict[str, str]:
         if "sha256" in description:
             listed = {name: digest for name, digest in dict(description["sha256"]).items() if name in FILES}
             return listed | ({DESCRIPTION: digest_of(text)} if is_unchanged(text) else {})
-        return _vouched_without_digests(folder, description)
+        files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+        return recovered_digests(files, description, read_tensors(folder / WEIGHTS, MODEL_VERSION)[1])
     return {}
-
-
-def _vouched_without_digests(folder: Path, description: dict[str, Any]) -> dict[str, str]:
-    """The first exports listed none. Their texts follow from the weights' record, and their programs name
-    the code that made them."""
-    _, record = read_tensors(folder / WEIGHTS, MODEL_VERSION)
-    blueprint, task = record["blueprint"], record["blueprint"]["task"]
-    readmes = [
-        INSTRUCTIONS.render(config=blueprint, onnx=onnx, first_wording=True).encode()
-        for onnx in (False, True)
-    ]
-    fields = {
-        "format_version",
-        "model",
-        "classes",
-        "concepts",
-        "categorical",
-        "preprocessing",
-        "pixel_range",
-        "torch",
-    }
-    same_names = all(description[key] == task[key] for key in ("classes", "concepts"))
-    files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
-    known = {
-        DESCRIPTION: same_names and description.keys() <= fields,
-        WEIGHTS: record["step"] is None,  # a run's own has one
-        README: files.get(README) in readmes,
-    }
-    return {
-        name: digest_of(content)
-        for name, content in files.items()
-        if known.get(name, b"trainer/inference/" in content)
-    }

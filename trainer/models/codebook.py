@@ -15,6 +15,7 @@ from conceptry.shards.loading.batch import Batch
 from conceptry.trainer.parts.annotations import Annotations
 from conceptry.trainer.parts.book import LEAST_SHARED, class_cells, concept_vectors
 from conceptry.trainer.parts.contract import (
+    BookTables,
     ConceptModel,
     Encoding,
     Intervention,
@@ -34,6 +35,8 @@ NEVER = -1e4  # a log-probability
 
 
 class CodebookConfig(SparseHeadConfig):
+    """The keys of `model.name=codebook`."""
+
     lambda_c: float | None = Field(
         None,
         ge=0,
@@ -75,7 +78,7 @@ class Independent(NamedTuple):
 
     @classmethod
     def around(cls, space: ConceptSpace, means: Tensor, precision: Tensor, floor: float) -> "Independent":
-        present, absent = (one.clamp(min=0).log().clamp(min=floor) for one in (means, 1 - means))
+        present, absent = (share.clamp(min=0).log().clamp(min=floor) for share in (means, 1 - means))
         return cls(space, means, present * space.binary, absent * space.yes_or_no, precision)
 
     def of_book(self, book: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ class Independent(NamedTuple):
         precision = (-2 * mismatch * self.space.scale.square()).expand_as(values)
         sure = self.around(self.space, values.detach(), precision, mismatch)
         return Independent(
-            self.space, *(new.where(mask, own) for new, own in zip(sure[1:], self[1:], strict=True))
+            self.space, *(new.where(mask, unsure) for new, unsure in zip(sure[1:], self[1:], strict=True))
         )
 
 
@@ -161,7 +164,7 @@ class Codebook(ConceptModel):
     biases: Tensor  # (V,) d
     answers: Tensor  # (V, classes) the head's probabilities for each vector
     whitening: Tensor | None
-    screened: Tensor  # (1,) 0 for a book from before `concept_vectors` had its rule
+    screened: Tensor  # (1,) 1 if the book holds only vectors that enough samples share
 
     def __init__(self, config: CodebookConfig, task: Task, width: int) -> None:
         super().__init__(config, task, width)
@@ -205,7 +208,6 @@ class Codebook(ConceptModel):
     def _make_room(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         if len(stored := state[f"{prefix}book"]) != len(self.book):
             self._new_book(len(stored))
-        state.setdefault(f"{prefix}screened", torch.zeros(1))
 
     @torch.no_grad()
     def fit_annotations(self, training: Annotations, criterion: Criterion) -> None:
@@ -294,9 +296,9 @@ class Codebook(ConceptModel):
     def in_book(self, concepts: Tensor, known: Tensor) -> Tensor:
         return self._agreeing(self.concepts.rounded(self.concepts.from_data(concepts)), known).any(1)
 
-    def tables(self, encoding: Encoding) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """For binary concepts, all that `predict` reads: of the model, and of each row. The report's script
-        repeats it from these."""
+    def book_tables(self, encoding: Encoding) -> BookTables | None:
+        if not self.concepts.all_binary:  # the report's script knows no others
+            return None
         concepts = self._independent(encoding.concept_logits)
         nothing = torch.zeros_like(concepts.means)
         of_model = {
@@ -306,12 +308,13 @@ class Codebook(ConceptModel):
             "yes_or_no": self.concepts.yes_or_no,
             "settings": torch.tensor([self.candidates, MISMATCH]),
         }
-        return of_model, {
+        of_samples = {
             "present": concepts.present,
             "absent": concepts.absent,
             "outside": self.concepts.rounded(concepts.means),
             "offsets": self.fitted_head.bias + self._offsets(encoding.side),
         }
+        return BookTables(of_model, of_samples)
 
     def _independent(self, logits: Tensor) -> Independent:
         space = self.concepts
@@ -367,7 +370,7 @@ def _odds(space: ConceptSpace, present: Tensor, absent: Tensor) -> Tensor:
 
 def _squared_distances(rows: Tensor, book: Tensor, weights: Tensor) -> Tensor:
     """(B, V) in float64, because the expanded square cancels digits."""
-    rows, book, weights = (one.double() for one in (rows, book, weights))
+    rows, book, weights = (tensor.double() for tensor in (rows, book, weights))
     return (
         weights @ book.square().T
         - 2 * (weights * rows) @ book.T

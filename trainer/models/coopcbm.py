@@ -7,16 +7,17 @@ from torch.nn import functional
 
 from conceptry.shards.loading.batch import Batch
 from conceptry.trainer.models.logitcbm import LogitCBM, LogitCBMConfig
-from conceptry.trainer.parts.contract import Encoding, FormConfig, Step
+from conceptry.trainer.parts.contract import Encoding, Step
 from conceptry.trainer.parts.global_batch import global_batch
-from conceptry.trainer.parts.idle import Conditions, Idle
 from conceptry.trainer.parts.layers import MOST_UNITS
 from conceptry.trainer.parts.task import Task
 
 NO_PAIRS = 1e-6  # a count of pairs below this is rounding
 
 
-class CoopCBMConfig(LogitCBMConfig, FormConfig):
+class CoopCBMConfig(LogitCBMConfig):
+    """The keys of `model.name=coopcbm`."""
+
     lambda_aux: float = Field(1.0, ge=0, description="Weight of the auxiliary label loss.")
     lambda_col: float = Field(1.0, ge=0, description="Weight of the orthogonal loss on pairs by class.")
     lambda_concept_col: float = Field(
@@ -28,13 +29,6 @@ class CoopCBMConfig(LogitCBMConfig, FormConfig):
         le=MOST_UNITS,
         description="Units of the layer that the concepts and the auxiliary label share.",
     )
-
-    def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
-        idle = super().idle_keys(conditions)
-        if self.form == "simplified":
-            lacking = Idle("the simplified form lacks it", "set model.form=published")
-            idle |= {"model.correction": lacking, "model.lambda_concept_col": lacking}
-        return idle
 
 
 class CoopCBM(LogitCBM):

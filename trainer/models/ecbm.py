@@ -4,43 +4,31 @@ Every energy is w·relu(a ⊙ (1 + u)), with u of unit length. Since 1 + u is ne
 (w ⊙ relu(a))·u and a part that no label or concept changes, which is left out here.
 """
 
-from typing import ClassVar
-
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from conceptry.shards.loading.batch import Batch
-from conceptry.trainer.parts.contract import ConceptModel, Encoding, FormConfig, Intervention, Output, Step
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
 from conceptry.trainer.parts.idle import NO_HEAD_RATE, Conditions, Idle
 from conceptry.trainer.parts.layers import MOST_UNITS
 from conceptry.trainer.parts.task import Task
 
 
-class ECBMConfig(FormConfig):
+class ECBMConfig(ModelConfig):
+    """The keys of `model.name=ecbm`."""
+
     lambda_y: float = Field(3.0, ge=0, description="Weight of the class energy's loss.")
     lambda_g: float = Field(1.0, ge=0, description="Weight of the global energy's loss.")
     embedding_size: int = Field(
         512, ge=1, le=MOST_UNITS, description="Dimensions of the concept and class embeddings."
     )
-    hidden_size: int = Field(
-        256, ge=0, le=MOST_UNITS, description="In the simplified form, the hidden units that read the input."
-    )
     global_weight: float = Field(0.01, ge=0, description="Weight of the global energy in inference.")
     inference_steps: int = Field(60, ge=1, le=10_000, description="Gradient steps of inference.")
-    former_defaults: ClassVar = {
-        "embedding_size": 64,
-        "lambda_y": 1,
-        "global_weight": 1,
-        "inference_steps": 10,
-    }
 
     def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
-        idle = super().idle_keys(conditions) | {"train.head_lr": NO_HEAD_RATE}
-        if self.form == "published":
-            idle["model.hidden_size"] = Idle("ECBM has no hidden layer", "set model.embedding_size")
-        return idle
+        return super().idle_keys(conditions) | {"train.head_lr": NO_HEAD_RATE}
 
 
 class ECBM(ConceptModel):
@@ -86,7 +74,7 @@ class ECBM(ConceptModel):
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         logits, energies = self.encode(batch.inputs)
         truth = self.concepts.hardened(self.true_activations(logits, batch))
-        rows, cells = (step.global_batch.rand_like(one) < self.FLIPPED for one in (truth[:, :1], truth))
+        rows, cells = (step.global_batch.rand_like(part) < self.FLIPPED for part in (truth[:, :1], truth))
         noisy = (1 - truth).where(rows & cells & self.concepts.binary, truth)
         return {
             "concept": step.criterion.concepts(logits, batch),

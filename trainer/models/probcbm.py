@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from conceptry.shards.loading.batch import Batch
-from conceptry.trainer.parts.contract import ConceptModel, Encoding, FormConfig, Intervention, Output, Step
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
 from conceptry.trainer.parts.layers import MOST_UNITS, mlp
 from conceptry.trainer.parts.task import Task
 
 
-class ProbCBMConfig(FormConfig):
+class ProbCBMConfig(ModelConfig):
+    """The keys of `model.name=probcbm`."""
+
     lambda_kl: float = Field(5e-5, ge=0, description="Weight of the embeddings' divergence from N(0, I).")
     embedding_size: int = Field(
         16, ge=2, le=MOST_UNITS, description="Dimensions of each concept's embedding."
@@ -35,18 +37,17 @@ class ProbCBMConfig(FormConfig):
         description="How many of `train.epochs` train the concepts first. Null is five in seven, and 0 "
         "trains the head alongside.",
     )
-    former_defaults: ClassVar = {"concept_epochs": 0}
 
 
 class ClassAnchors(nn.Module):
     """Label logits that fall with the distance from the projected embeddings to each class's anchor."""
 
-    def __init__(self, inputs: int, size: int, classes: int, published: bool) -> None:
+    def __init__(self, inputs: int, size: int, classes: int) -> None:
         super().__init__()
         self.projection = nn.Linear(inputs, size, bias=False)  # a bias would only shift every anchor
-        self.anchors = nn.Parameter(torch.randn(classes, size) / (1 if published else math.sqrt(size)))
-        # 5 times the root mean square distance, or 10 times the Euclidean one.
-        self.log_scale = nn.Parameter(torch.full((1,), math.log(5 / math.sqrt(size) if published else 10)))
+        self.anchors = nn.Parameter(torch.randn(classes, size))
+        # 5 times the root mean square distance.
+        self.log_scale = nn.Parameter(torch.full((1,), math.log(5 / math.sqrt(size))))
 
     def forward(self, embeddings: Tensor) -> Tensor:
         points = self.projection(embeddings.flatten(-2))
@@ -64,35 +65,30 @@ class ProbCBM(ConceptModel):
 
     Config = ProbCBMConfig
     own_rows_only = True
-    fixed_noise: Tensor
+    concept_blocks: ClassVar = {"embedding_layer": 2}  # the means, and then the log variances
 
     def __init__(self, config: ProbCBMConfig, task: Task, width: int) -> None:
         super().__init__(config, task, width)
         count, size = self.concepts.count, config.embedding_size
         self.intervention_rate = config.intervention_rate
-        self.published = config.form == "published"
         self.encoder_epochs = config.concept_epochs or 0
         self.encoder_share = 5 / 7 if config.concept_epochs is None else 0
         self.layout = (count, size)
         self.embedding_layer = mlp(width, config.hidden_size, 2 * count * size)
         self.anchors = nn.Parameter(torch.randn(2, count, size) / math.sqrt(size))  # absent, present
         self.log_scale = nn.Parameter(torch.full((1,), math.log(5)))
-        self.head = ClassAnchors(count * size, config.class_embedding_size, len(task.classes), self.published)
+        self.head = ClassAnchors(count * size, config.class_embedding_size, len(task.classes))
         self.samples = config.samples
-        noise = (
-            torch.zeros(1, 1, count, size) if self.published else torch.randn(config.samples, 1, count, size)
-        )
-        self.register_buffer("fixed_noise", noise, persistent=not self.published)
         self.loss_weights["kl"] = config.lambda_kl
 
     def encode(self, features: Tensor) -> Encoding:
         mean, log_variance = self._gaussians(features)
-        logits = self._concept_logits(mean + (log_variance / 2).exp() * self.fixed_noise)
+        logits = self._concept_logits(mean[None])
         rest = (mean - self._between_anchors(self.activations(logits))).flatten(1)
-        return Encoding(logits, torch.cat([rest, log_variance.mean(2)], 1) if self.published else rest)
+        return Encoding(logits, torch.cat([rest, log_variance.mean(2)], 1))
 
     def correction_priorities(self, encoding: Encoding, done: Intervention) -> Tensor | None:
-        return encoding.side[:, -self.concepts.count :].exp() if self.published else None
+        return encoding.side[:, -self.concepts.count :].exp()
 
     def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
         activations = self.activations(encoding.concept_logits, intervention)
@@ -106,16 +102,7 @@ class ProbCBM(ConceptModel):
         mean, log_variance = self._gaussians(batch.inputs)
         noise = step.global_batch.draw(Tensor.normal_, mean.expand(self.samples, -1, -1, -1), dim=1)
         draws = mean + (log_variance / 2).exp() * noise
-        seen = draws
-        if self.published:
-            chosen = (
-                step.global_batch.draw(Tensor.uniform_, draws[:, :, :1, :1], dim=1) < self.intervention_rate
-            )
-            anchors = self._between_anchors(self.concepts.from_data(batch.concepts))
-            seen = torch.where(chosen & batch.known[:, :, None], anchors, draws)
-        elif (truth := self._random_intervention(batch, self.intervention_rate)) is not None:
-            anchors = self._between_anchors(self.concepts.from_data(truth.values))
-            seen = torch.where(truth.mask[:, :, None], anchors, draws)
+        seen = self._with_true_anchors(draws, batch, step)
         # The log of the summed probabilities; the criterion's softmax makes the sum a mean.
         label_logits = self.head(seen.detach()).log_softmax(2).logsumexp(0)
         return {
@@ -123,6 +110,12 @@ class ProbCBM(ConceptModel):
             "label": step.criterion.label(label_logits, batch),
             "kl": (mean.square() + log_variance.exp() - log_variance - 1).sum((1, 2)).mean() / 2,
         }
+
+    def _with_true_anchors(self, draws: Tensor, batch: Batch, step: Step) -> Tensor:
+        """What the head learns from: in some draws, the anchors of all known concepts."""
+        chosen = step.global_batch.draw(Tensor.uniform_, draws[:, :, :1, :1], dim=1) < self.intervention_rate
+        anchors = self._between_anchors(self.concepts.from_data(batch.concepts))
+        return torch.where(chosen & batch.known[:, :, None], anchors, draws)
 
     def _gaussians(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Means on the unit sphere and log variances, each (B, K, D)."""

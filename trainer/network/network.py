@@ -10,7 +10,7 @@ from conceptry.shards.format.manifest import FeatureInfo
 from conceptry.shards.images.depth import PixelScale
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, Precision, TimmRecord
-from conceptry.trainer.network.registry import build_model, model_class
+from conceptry.trainer.network.registry import build_model, configured_class
 from conceptry.trainer.parts.contract import Encoding, Intervention, ModelConfig, Output
 from conceptry.trainer.parts.layers import Standardizer
 from conceptry.trainer.parts.task import Task
@@ -19,7 +19,7 @@ from conceptry.utils.frozen import Frozen
 
 def _config_of_named_model(value: Any) -> Any:
     if isinstance(value, dict) and isinstance(value.get("name"), str):
-        return model_class(value["name"]).Config.model_validate(value)
+        return configured_class(value).Config.model_validate(value)
     return value
 
 
@@ -34,11 +34,11 @@ class NetworkConfig(Frozen):
     preprocessing: Preprocessing
     backbone: BackboneConfig | None = None
     features: FeatureInfo | None = None
-    precision: Precision = "fp32"  # files of format 1 have none, and were scored in float32
+    precision: Precision = "fp32"
     timm: TimmRecord | None = None
     pixel_range: tuple[float, float] | None = None  # of the shards' images with more than 8 bits
-    float_pixels: bool | None = None  # whether the shards had any; files of format 1 do not say
-    float_range: tuple[float, float] | None = None  # of those floats; files before format 3 do not say
+    float_pixels: bool | None = None  # whether the shards had any; None if that is unknown
+    float_range: tuple[float, float] | None = None  # of those floats, if it is known
 
     @property
     def pixel_scale(self) -> PixelScale:
@@ -46,6 +46,8 @@ class NetworkConfig(Frozen):
 
 
 class Network(nn.Module):
+    """A backbone, unless the inputs are cached features; their standardisation; and a concept model."""
+
     def __init__(self, config: NetworkConfig, *, load_backbone: bool = False) -> None:
         super().__init__()
         self.config = config

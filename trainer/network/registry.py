@@ -3,16 +3,17 @@
 A model of the user's own has to be admitted first: as a name that the user gave, or as one that a run stored.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from conceptry.trainer.migrations.baselines import simplified_class
 from conceptry.trainer.network.plugins import MAIN, PlugIn, defined_in_main, module_roots, read_plug_in
 from conceptry.trainer.network.trust import CodeRecord, code_is_trusted, find_trusted
-from conceptry.trainer.parts.contract import ConceptModel, FormConfig, ModelConfig
+from conceptry.trainer.parts.contract import ConceptModel, ModelConfig
 from conceptry.trainer.parts.task import Task
 from conceptry.utils.errors import UserError, suggestion
 
@@ -31,10 +32,6 @@ BUILT_IN = {
     "coopcbm": "conceptry.trainer.models.coopcbm:CoopCBM",
     "ecbm": "conceptry.trainer.models.ecbm:ECBM",
     "blackbox": "conceptry.trainer.models.blackbox:BlackBox",
-}
-SIMPLIFIED = {
-    "ecbm": "conceptry.trainer.models.simplified:SimplifiedECBM",
-    "coopcbm": "conceptry.trainer.models.simplified:SimplifiedCoopCBM",
 }
 _admitted: dict[str, tuple[PlugIn, type[ConceptModel]]] = {}
 _held: ContextVar[dict[object, str] | None] = ContextVar("held_code", default=None)
@@ -59,14 +56,16 @@ class _Name(NamedTuple):
 
 
 def build_model(config: ModelConfig, task: Task, width: int) -> ConceptModel:
-    simplified = isinstance(config, FormConfig) and config.form == "simplified"
-    return model_class(SIMPLIFIED.get(config.name, config.name) if simplified else config.name)(
-        config, task, width
-    )
+    return configured_class(dict(config))(config, task, width)
+
+
+def configured_class(model_keys: Mapping[str, Any]) -> type[ConceptModel]:
+    """The class that a config's `model` section stands for."""
+    return simplified_class(model_keys) or model_class(model_keys["name"])
 
 
 def is_built_in(name: str) -> bool:
-    return name in (*BUILT_IN, *BUILT_IN.values(), *SIMPLIFIED.values())
+    return name in (*BUILT_IN, *BUILT_IN.values())
 
 
 def model_class(name: str) -> type[ConceptModel]:

@@ -41,10 +41,10 @@ def code_is_trusted() -> bool:
 
 @dataclass(frozen=True)
 class CodeRecord:
-    """What a run says of the code that trained it. Runs of format 1, and old exports, say nothing."""
+    """What a run says of the code that trained it, which may be nothing."""
 
     digests: Mapping[str, str] = field(default_factory=dict)  # as `PlugIn.digests`
-    class_digest: str | None = None  # format 2 has only that of the file that defines the class
+    class_digest: str | None = None  # in place of those, that of the file that defines the class
 
     def fits(self, plug_in: PlugIn) -> bool:
         if self.digests:

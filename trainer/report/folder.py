@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from conceptry.trainer.migrations.report import is_unsealed_report
 from conceptry.utils.outputs import Outputs, digest_of, is_unchanged
 
 PAGE_NAME, EXAMPLES_NAME = "report.html", "examples.html"
@@ -37,18 +38,9 @@ def _vouched(folder: Path) -> dict[str, str]:
         with suppress(OSError, ValueError):
             page = (folder / name).read_bytes()
             unchanged = is_unchanged(page)
-            if unchanged or (unchanged is None and _predates_seals(page)):
+            if unchanged or (unchanged is None and is_unsealed_report(page)):
                 digests[name] = digest_of(page)
             for file, suffix, copy in _DOWNLOAD.findall(page):
                 kind = "figures" if suffix == b"pdf" else "tables"
                 digests[f"{kind}/{file.decode()}"] = digest_of(base64.b64decode(copy))
     return digests
-
-
-def _predates_seals(page: bytes) -> bool:
-    has_brand = b'<p class="brand">conceptry report</p>' in page and b"<footer>Made by conceptry" in page
-    return (
-        has_brand
-        and EXAMPLES_NAME.encode() not in page
-        and page.rstrip().endswith(b"</script>\n</body>\n</html>")
-    )

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.stored import SEARCH_VERSION
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.evaluate import FORMAT_VERSION as AUDIT_VERSION
@@ -23,16 +24,20 @@ from conceptry.utils.errors import DamagedFile, UserError
 from conceptry.utils.files import read_json
 
 log = logging.getLogger(__name__)
-SEARCH_FILE, SEARCH_VERSION = "search.json", 2
+SEARCH_FILE = "search.json"
 COMPLETED = "completed"
 
 
 class Goal(BaseModel):
+    """A metric, and the direction in which it is better."""
+
     metric: str
     mode: Literal["max", "min"]
 
 
 class SearchRecord(BaseModel):
+    """What a report reads of search.json. The lists hold trials' names."""
+
     objective: str
     objectives: list[Goal]
     best: list[str]
@@ -42,6 +47,8 @@ class SearchRecord(BaseModel):
 
 @dataclass(frozen=True)
 class Search:
+    """A search that the report covers."""
+
     path: Path
     record: SearchRecord
 
@@ -51,6 +58,8 @@ class Search:
 
 @dataclass(frozen=True)
 class Run:
+    """A finished run, with its config and its scores."""
+
     folder: RunFolder
     config: dict[str, Any]  # by dotted key
     fingerprint: str
@@ -94,6 +103,8 @@ class Remark(NamedTuple):
 
 @dataclass
 class Sources:
+    """All that a report is about, and what it must say of the runs that it lacks."""
+
     runs: list[Run] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
     left_out: list[Remark] = field(default_factory=list)
@@ -180,7 +191,7 @@ def _add_run(folder: RunFolder, sources: Sources) -> None:
         sources.left_out.append(Remark(folder.path, "It cannot be read.", str(error)))
         return
     except UserError as error:
-        kept = "the audit of an earlier version" if matching else "its headline scores"
+        kept = "an outdated audit" if matching else "its headline scores"
         sources.notes.append(Remark(folder.path, f"It has only {kept}.", str(error)))
         audit = matching[0] if matching else Scores.model_validate(metrics[split])
     assert audit is not None

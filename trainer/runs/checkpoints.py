@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from conceptry.trainer.migrations.model import migrated_weights
 from conceptry.trainer.runs.weights import read_tensors, write_tensors
 from conceptry.utils.errors import DamagedFile
 
@@ -28,10 +29,12 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that resuming needs, as whole tensors in host memory."""
+
     state: TrainerState
     network: dict[str, Tensor]
     optimizer: dict[str, Tensor]  # "<parameter>/<state>"
-    best: dict[str, Tensor] = field(default_factory=dict)  # the network at `position.best_step`
+    best: dict[str, Tensor] = field(default_factory=dict)  # the network at `state.best_step`
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
@@ -57,6 +60,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
     for key, tensor in tensors.items():
         section, _, name = key.partition("/")
         sections[section][name] = tensor
+    for section in ("network", "best"):
+        sections[section] = migrated_weights(sections[section], record["format_version"])
     return Checkpoint(TrainerState(**record["position"]), **sections)
 
 

@@ -1,18 +1,16 @@
 """The frozen backbone behind cached features, and a model that was trained on them joined to it again."""
 
 import hashlib
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from conceptry.shards.format.manifest import FeatureInfo
-from conceptry.shards.images.depth import float_range
-from conceptry.shards.reader import ShardSet
 from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, TimmRecord
 from conceptry.trainer.backbones.clip import Clip
-from conceptry.trainer.network.network import Network, NetworkConfig
+from conceptry.trainer.network.network import Network
 from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.migrations.pixels import with_pixel_scale
 from conceptry.trainer.runs.weights import from_cache_only, load_model
 from conceptry.utils.errors import UserError
 
@@ -58,7 +56,7 @@ def load_whole_network(path: str | Path) -> Network:
         network = load_model(folder.path, may_be_edited=True)
     else:
         network = folder.network(may_be_edited=True)
-    network.config = _with_pixel_scale(network.config, folder)
+    network.config = with_pixel_scale(network.config, folder)
     network_config = network.config
     if network_config.features is not None and not network_config.features.own:
         network.backbone = recorded_backbone(network_config.features)
@@ -68,15 +66,3 @@ def load_whole_network(path: str | Path) -> Network:
             update={"backbone": network.backbone.config, "features": None, "timm": record}
         )
     return network
-
-
-def _with_pixel_scale(config: NetworkConfig, folder: RunFolder) -> NetworkConfig:
-    """Models of formats 1 and 2 do not record all of it, so it comes from their shards, if they remain."""
-    if config.float_pixels is None or (config.float_pixels and config.float_range is None):
-        with suppress(UserError):
-            if Path(data := folder.config().data.path).is_dir():
-                shards = ShardSet(data)
-                if shards.manifest.fingerprint == folder.record()["fingerprint"]:
-                    found = {"float_pixels": shards.manifest.float_pixels, "float_range": float_range(shards)}
-                    return config.model_copy(update=found)
-    return config

@@ -15,7 +15,6 @@ import torch
 from conceptry.trainer.backbones.backbone import TimmRecord
 from conceptry.trainer.config.changes import flat, refused_changes, settled_values
 from conceptry.trainer.config.loading import view_config
-from conceptry.trainer.config.request import Request
 from conceptry.trainer.config.schema import Config
 from conceptry.trainer.config.stored import (
     CONFIG_FILE,
@@ -29,6 +28,7 @@ from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.plugins import PlugIn
 from conceptry.trainer.network.trust import kept_copy, remember
 from conceptry.trainer.runs.checkpoints import CHECKPOINT_STEM, Checkpoint, checkpoint_paths, save_checkpoint
+from conceptry.trainer.runs.migrations.origin import first_request
 from conceptry.trainer.runs.weights import load_model, save_model
 from conceptry.utils.errors import UserError
 from conceptry.utils.files import json_text, locked, read_json, replacing, write_file, write_json
@@ -85,7 +85,7 @@ class RunFolder:
         return view_config(read_run_config(self.path))
 
     def timm_record(self, backbone: str) -> TimmRecord | None:
-        stored = self.record().get("timm") if self._has_progress else None
+        stored = self.record().get("timm") if self.has_progress else None
         return TimmRecord.model_validate(stored) if stored and stored["name"] == backbone else None
 
     def metrics(self) -> dict[str, Any]:
@@ -111,16 +111,18 @@ class RunFolder:
 
     def settled_values(self, config: Config) -> dict[str, Any]:
         """What the run goes on with, where its preset or a default has changed since it began."""
-        if not self._has_progress:
+        if not self.has_progress:
             return {}
-        began = Request.from_record(self.record().get("origin"))
-        if settled := settled_values(flat(self.config()), began, config):
+        stored = flat(self.config())
+        began = first_request(self.record().get("origin"), stored, config)
+        if settled := settled_values(stored, began, config):
             listed = ", ".join(f"{key}={value}" for key, value in settled.items())
             log.info("The run keeps %s, with which it began.", listed)
         return settled
 
     @property
-    def _has_progress(self) -> bool:
+    def has_progress(self) -> bool:
+        """Whether a start has saved anything that a change of the config could spoil."""
         return self.record_file.exists() and bool(
             checkpoint_paths(self.checkpoints) or self.model_file.exists()
         )
@@ -136,8 +138,8 @@ class RunFolder:
             raise UserError(f"{self.record_file} is not a run's. Set run.dir to a new folder.")
         if self.finished and "best_step" not in read_json(self.metrics_file, METRICS_VERSION):
             raise UserError(f"{self.metrics_file} is not the run's, and would be overwritten. Move it away.")
-        if not self._has_progress:
-            return  # an earlier start saved nothing that a change could spoil
+        if not self.has_progress:
+            return
         if changes := refused_changes(self.config(), config):
             raise UserError(
                 f"{self.path} holds a run with another config:\n  " + "\n  ".join(changes) + "\n"
@@ -152,7 +154,7 @@ class RunFolder:
 
     def check_code(self, plug_in: PlugIn | None, folder_key: str = "run.dir") -> None:
         """Weights of one code must not go on under another, whoever trusts it."""
-        if plug_in is None or not self._has_progress or (code := code_record(self.record())).fits(plug_in):
+        if plug_in is None or not self.has_progress or (code := code_record(self.record())).fits(plug_in):
             return
         copy = kept_copy(plug_in.source, code)
         raise UserError(
@@ -173,7 +175,7 @@ class RunFolder:
         record = {
             "format_version": FORMAT_VERSION,
             "fingerprint": fingerprint,
-            "origin": self.record().get("origin") if self._has_progress else config.request.record(),
+            "origin": self.record().get("origin") if self.has_progress else config.request.record(),
             "timm": timm and timm.model_dump(),
             "code": plug_in and plug_in.digests,
             "starts": [*earlier, dict(start)],

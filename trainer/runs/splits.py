@@ -9,7 +9,8 @@ from conceptry.shards.reader import ShardSet, Split
 from conceptry.trainer.config.schema import Config
 from conceptry.trainer.metrics.statistics import seeded_rows
 from conceptry.utils.errors import UserError
-from conceptry.utils.splits import draw_folds, joined_groups, natural_order
+from conceptry.utils.splits import draw_folds, joined_groups
+from conceptry.utils.text import natural_order
 
 
 def as_trained(shards: ShardSet, config: Config) -> ShardSet:
@@ -45,25 +46,22 @@ def in_fold(shards: ShardSet, fold: str | None) -> ShardSet:
     """Train and val are pooled and divided again. The test split stays, and no fold depends on `run.seed`."""
     if fold is None:
         return shards
-    pool, folds = _pooled(shards, fold)
+    pool, folds = dealt_folds(shards, fold)
     if "fold" not in pool.columns:
         folds = _with_copies_together(pool, folds)
-    return _divided(shards, pool, folds, fold)
+    return divided_at(shards, pool, folds, fold)
 
 
-def dealt_fold(shards: ShardSet, fold: str) -> ShardSet:
-    """Before identical images are brought together, which runs of formats 1 and 2 trained on."""
-    return _divided(shards, *_pooled(shards, fold), fold)
-
-
-def _pooled(shards: ShardSet, fold: str) -> tuple[Split, NDArray[np.int64]]:
+def dealt_folds(shards: ShardSet, fold: str) -> tuple[Split, NDArray[np.int64]]:
+    """Train and val as one split, and each sample's fold by its label and group."""
     pool = shards.split("train")
     if "val" in shards.splits:
         pool = pool.followed_by(shards.split("val"))
     return pool, np.array(_folds(pool, int(fold.partition("/")[2]), shards.location))
 
 
-def _divided(shards: ShardSet, pool: Split, folds: NDArray[np.int64], fold: str) -> ShardSet:
+def divided_at(shards: ShardSet, pool: Split, folds: NDArray[np.int64], fold: str) -> ShardSet:
+    """With that fold of `pool` as val, and the others as train."""
     held = folds == int(fold.partition("/")[0]) - 1
     if held.all() or not held.any():
         raise UserError(f"data.fold={fold} is empty: {shards.location} has too few samples or groups.")
@@ -99,7 +97,7 @@ def _folds(pool: Split, count: int, location: str) -> list[int]:
             )
         return [places[name] for name in given]
     grouped = manifest.protocol.get("split_by_group") or manifest.protocol.get("split_by")
-    if "group" not in pool.columns and (grouped or (manifest.source, manifest.format_version) == ("oai", 1)):
+    if "group" not in pool.columns and grouped:
         raise UserError(
             f"{location} was split by group, but does not store the groups that data.fold must keep "
             "together. Shard the data again, or add a column 'group' with `conceptry relabel`."

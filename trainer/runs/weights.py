@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from conceptry.trainer.config.stored import RUN_FILE, RUN_VERSION, code_record, code_roots, read_run_config
+from conceptry.trainer.migrations.model import migrated_blueprint, migrated_weights
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import admit_stored, is_built_in, plug_in_of, short_model_name
 from conceptry.trainer.network.trust import FLAG, CodeRecord, code_is_trusted
@@ -108,15 +109,13 @@ def from_cache_only(*backbones: str) -> Iterator[None]:
 
 
 def _read_model(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The weights and the record, which is brought to today's format."""
+    """The weights and the record, in today's format."""
     weights, record = read_tensors(path, MODEL_VERSION)
     if "blueprint" not in record:
         raise UserError(f"{path} is not a run's model.safetensors.")
-    blueprint = record["blueprint"]
-    if blueprint["model"]["name"] in ("ecbm", "coopcbm", "probcbm"):
-        blueprint["model"].setdefault("form", "simplified")
-    blueprint["task"].pop("concept_vectors", None)
-    return weights, record
+    version = record["format_version"]
+    record["blueprint"] = migrated_blueprint(record["blueprint"], version)
+    return migrated_weights(weights, version), record
 
 
 def _admitted(name: str, digests: Mapping[str, str] | None, folder: Path, may_be_edited: bool) -> str:

@@ -19,6 +19,7 @@ from conceptry.trainer.config.changes import flat
 from conceptry.trainer.config.documents import flatten, read_yaml
 from conceptry.trainer.config.loading import config_keys
 from conceptry.trainer.config.schema import Config
+from conceptry.trainer.migrations.config import refuse_retired
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import BUILT_IN
 from conceptry.trainer.parts.idle import Conditions, Idle, all_idle
@@ -34,13 +35,15 @@ _LOADED_KEYS = ("backbone.weights", "backbone.pretrained", "backbone.mean", "bac
 def with_keys_judged(config: Config) -> Config:
     """For a search's trial: the search has judged its keys, over all trials."""
     judged = config.model_copy()
-    judged._request = replace(config.request, typed=frozenset())
+    judged._request = replace(config.request, typed=frozenset(), retired={})
     return judged
 
 
 def refuse_idle_keys(config: Config, network_config: NetworkConfig, conditions: Conditions) -> None:
     """A run that has begun goes on with the values that it has stored, whatever they do."""
     folder, values, keys = RunFolder(config.run.dir), flat(config), set(config.typed_keys)
+    if not folder.has_progress:
+        refuse_retired(config.request.retired)
     if folder.record_file.exists() and folder.config_file.exists():
         stored = flatten(read_yaml(folder.config_file))
         keys = {key for key in keys if key not in stored or stored[key] != values.get(key)}
@@ -76,7 +79,7 @@ def idle_in_network(config: Config, network_config: NetworkConfig, keys: Collect
     asked = set(keys)
     of_layers = set() if config.model.name in BUILT_IN else {"train.head_lr"}
     if network_config.features is None:
-        of_layers |= {*_BATCH_NORM_KEYS, "train.decay_embeddings"}
+        of_layers |= set(_BATCH_NORM_KEYS)
     if asked & of_layers:
         with torch.random.fork_rng(devices=[]):
             idle |= _idle_in_layers(Network(network_config))
@@ -100,8 +103,6 @@ def _idle_in_layers(network: Network) -> dict[str, Idle]:
         idle["train.head_lr"] = Idle("the model has no submodule named `head` or `critic`", "set train.lr")
     if backbone is not None and not has_batch_norm(backbone):
         idle |= dict.fromkeys(_BATCH_NORM_KEYS, Idle(f"{backbone.config.name} has no BatchNorm"))
-    if backbone is not None and not backbone.undecayed():
-        idle["train.decay_embeddings"] = Idle(f"timm spares no tensor of {backbone.config.name}")
     return idle
 
 
@@ -111,7 +112,7 @@ def _idle_on_features(features: FeatureInfo) -> dict[str, Idle]:
     made = Idle(reason, "make the features with it by `conceptry embed`, or train on image shards", (None,))
     idle = all_idle("backbone", BackboneConfig, made) | all_idle("data", Preprocessing, made)
     idle |= all_idle("data.augment", Augmentation, needs_images)
-    for key in ("backbone_lr", "decay_embeddings", "compile", "workers"):
+    for key in ("backbone_lr", "compile", "workers"):
         idle[f"train.{key}"] = needs_images
     idle |= dict.fromkeys(("data.gpu_decode", *_BATCH_NORM_KEYS), needs_images)
     idle["backbone.batch_norm"] = needs_images._replace(accepted=("grouped", "frozen"))

@@ -13,8 +13,8 @@ from conceptry.trainer.network.network import Network
 
 def build_optimizer(network: Network, config: TrainConfig) -> torch.optim.Optimizer:
     members: dict[tuple[str, bool], list[nn.Parameter]] = defaultdict(list)
-    backbone = None if config.decay_embeddings else network.backbone
-    spared = {f"backbone.{name}" for name in backbone.undecayed()} if backbone else set()
+    backbone = network.backbone
+    spared = {f"backbone.{name}" for name in config.undecayed(backbone)} if backbone else set()
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
             members[role_of(name), parameter.ndim > 1 and name not in spared].append(parameter)

@@ -1,30 +1,69 @@
-"""ECBM and Coop-CBM under `model.form=simplified`, so that the runs of version 1 open and resume."""
+"""The simplified ECBM, Coop-CBM and ProbCBM of format 1. They serve the runs that began with them."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from conceptry.shards.format.source import UNLABELLED
 from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.migrations.config import built_in_name
 from conceptry.trainer.models.coopcbm import NO_PAIRS, CoopCBMConfig
 from conceptry.trainer.models.ecbm import ECBMConfig
+from conceptry.trainer.models.probcbm import ProbCBM, ProbCBMConfig
 from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, Output, Step
 from conceptry.trainer.parts.global_batch import global_batch
-from conceptry.trainer.parts.layers import mlp
+from conceptry.trainer.parts.layers import MOST_UNITS, mlp
 from conceptry.trainer.parts.task import Task
+
+
+def simplified_class(model_keys: Mapping[str, Any]) -> type[ConceptModel] | None:
+    """The class for a config's `model` section, if that asks for a simplified baseline."""
+    classes: dict[str, type[ConceptModel]] = {
+        "ecbm": SimplifiedECBM,
+        "coopcbm": SimplifiedCoopCBM,
+        "probcbm": SimplifiedProbCBM,
+    }
+    return classes.get(built_in_name(model_keys["name"])) if model_keys.get("form") == "simplified" else None
+
+
+class SimplifiedECBMConfig(ECBMConfig):
+    """With the defaults of format 1, and the hidden units that read the input."""
+
+    form: Literal["simplified"]
+    lambda_y: float = Field(1.0, ge=0)
+    embedding_size: int = Field(64, ge=1, le=MOST_UNITS)
+    hidden_size: int = Field(256, ge=0, le=MOST_UNITS)
+    global_weight: float = Field(1.0, ge=0)
+    inference_steps: int = Field(10, ge=1, le=10_000)
+
+
+class SimplifiedCoopCBMConfig(CoopCBMConfig):
+    """`correction` and `lambda_concept_col` do nothing in this form."""
+
+    form: Literal["simplified"]
+
+
+class SimplifiedProbCBMConfig(ProbCBMConfig):
+    """As in format 1, the head trains alongside the concepts by default."""
+
+    form: Literal["simplified"]
+    concept_epochs: int | None = Field(0, ge=0)
 
 
 class SimplifiedECBM(ConceptModel):
     """The concept logits are those of the concept energy alone, and the side channel is minus each class's
     energy. `predict` refines both together, so correcting one concept also moves the others."""
 
-    Config = ECBMConfig
+    Config = SimplifiedECBMConfig
     own_rows_only = True
     STEP_SIZE = 0.5
 
-    def __init__(self, config: ECBMConfig, task: Task, width: int) -> None:
+    def __init__(self, config: SimplifiedECBMConfig, task: Task, width: int) -> None:
         super().__init__(config, task, width)
         count, size = self.concepts.count, config.embedding_size
         self.global_weight, self.inference_steps = config.global_weight, config.inference_steps
@@ -87,19 +126,19 @@ class SimplifiedECBM(ConceptModel):
         by_row = scores.logsumexp((0, 2)) - math.log(2)
         largest = batch.gather(by_row).max()
         normaliser = batch.mean((by_row - largest).exp()).log() + largest
-        own = scores[0].gather(1, label.clamp(min=0)[:, None])[:, 0]
-        return normaliser - torch.where(label == UNLABELLED, scores[0].logsumexp(1), own).mean()
+        labelled = scores[0].gather(1, label.clamp(min=0)[:, None])[:, 0]
+        return normaliser - torch.where(label == UNLABELLED, scores[0].logsumexp(1), labelled).mean()
 
 
 class SimplifiedCoopCBM(ConceptModel):
     """The auxiliary label only shapes the shared layer, so there is no side channel. That layer is ours:
     the paper shares the backbone's last one, which may be frozen here."""
 
-    Config = CoopCBMConfig
+    Config = SimplifiedCoopCBMConfig
     own_rows_only = True
     SEPARATION = 0.5  # the weight of disagreeing pairs in the orthogonal loss, beside 1 for agreeing ones
 
-    def __init__(self, config: CoopCBMConfig, task: Task, width: int) -> None:
+    def __init__(self, config: SimplifiedCoopCBMConfig, task: Task, width: int) -> None:
         super().__init__(config, task, width)
         self.shared = nn.Sequential(nn.Linear(width, config.hidden_size), nn.SiLU())
         self.concept_layer = nn.Linear(config.hidden_size, self.concepts.count)
@@ -144,3 +183,33 @@ class SimplifiedCoopCBM(ConceptModel):
         counts, cosines = pairs[:, 0], pairs[:, 1:].sum(1)  # of the agreeing pairs, and of the others
         gaps = torch.stack([counts[0] - cosines[0], self.SEPARATION * cosines[1].abs()])
         return (gaps * (counts > NO_PAIRS) / counts.clamp(min=NO_PAIRS)).sum().to(shared.dtype)
+
+
+class SimplifiedProbCBM(ProbCBM):
+    """Training replaces single concepts, class distances are Euclidean, and inference averages stored draws.
+    The side channel has no variances, so the model has no order of correction."""
+
+    Config = SimplifiedProbCBMConfig
+    own_rows_only = True
+    fixed_noise: Tensor
+
+    def __init__(self, config: SimplifiedProbCBMConfig, task: Task, width: int) -> None:
+        super().__init__(config, task, width)
+        with torch.no_grad():
+            self.head.anchors.div_(math.sqrt(config.class_embedding_size))
+            self.head.log_scale.fill_(math.log(10))
+        self.register_buffer("fixed_noise", torch.randn(config.samples, 1, *self.layout))
+
+    def encode(self, features: Tensor) -> Encoding:
+        mean, log_variance = self._gaussians(features)
+        logits = self._concept_logits(mean + (log_variance / 2).exp() * self.fixed_noise)
+        return Encoding(logits, (mean - self._between_anchors(self.activations(logits))).flatten(1))
+
+    def correction_priorities(self, encoding: Encoding, done: Intervention) -> None:
+        return None
+
+    def _with_true_anchors(self, draws: Tensor, batch: Batch, step: Step) -> Tensor:
+        if (truth := self._random_intervention(batch, self.intervention_rate)) is None:
+            return draws
+        anchors = self._between_anchors(self.concepts.from_data(truth.values))
+        return torch.where(truth.mask[:, :, None], anchors, draws)

@@ -1,0 +1,23 @@
+"""Audits of formats 1 and 2. They keep their version, so that a report computes them again if it can."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_UNMEASURED: dict[str, Any] = {
+    "concept_classifier": None,
+    "concept_leakage": None,
+    "concept_head": None,
+    "classes": [],
+    "effect_samples": None,
+    "right_answers": {},
+}
+
+
+def migrated_audit(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Both call the concept classifier's accuracy `ceiling`, and format 1 says no more of that classifier."""
+    if stored["format_version"] >= 3:
+        return dict(stored)
+    audit = _UNMEASURED | dict(stored)
+    if (accuracy := audit.pop("ceiling", None)) is not None and audit["concept_classifier"] is None:
+        audit["concept_classifier"] = {"accuracy": accuracy, "fitted_on": None, "samples": None}
+    return audit
