@@ -28,12 +28,10 @@ class Proposer:
         self.drawn = {key: axis for key, axis in space.axes.items() if axis.kind != "grid"}
         self.adaptive = space.spec.options.sampler == "optuna"
         options = space.spec.options
-        even = options.trials_per_variant and options.trials == options.trials_per_variant * len(
-            space.spec.variants
-        )
-        self.limit = (
-            max(1, (options.trials_per_variant or 0) // len(options.seeds)) if even else None
-        )  # settings
+        per_variant = options.trials_per_variant
+        self.limit: int | None = None  # of the settings of each variant
+        if per_variant and options.trials == per_variant * len(space.spec.variants):
+            self.limit = max(1, per_variant // len(options.seeds))
         self._seen: list[str] = []
 
     def propose(self, earlier: Sequence[Group]) -> Setting | None:
@@ -80,7 +78,8 @@ def suggest(space: Space, earlier: Sequence[Group], start: Setting) -> dict[str,
     def encoded(setting: Setting) -> dict[str, Any]:
         values = setting.values | {_VARIANT: setting.variant}
         return {
-            key: one if axes[key].is_range else axes[key].values.index(one) for key, one in values.items()
+            key: value if axes[key].is_range else axes[key].values.index(value)
+            for key, value in values.items()
         }
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -90,9 +89,9 @@ def suggest(space: Space, earlier: Sequence[Group], start: Setting) -> dict[str,
     )
     study.add_trials(
         optuna.create_trial(
-            params=encoded(one.setting), distributions=distributions, **_result(objective, one)
+            params=encoded(group.setting), distributions=distributions, **_result(objective, group)
         )
-        for one in earlier
+        for group in earlier
     )
     study.enqueue_trial(encoded(start))
     params = study.ask(distributions).params

@@ -8,7 +8,9 @@ from typing import Any
 
 from conceptry.trainer.config.changes import flat
 from conceptry.trainer.config.loading import config_keys, load_config
+from conceptry.trainer.config.presets import Preset
 from conceptry.trainer.config.schema import Config
+from conceptry.trainer.migrations.config import retired_keys
 from conceptry.trainer.network.registry import admit_typed
 from conceptry.trainer.parts.idle import Conditions
 from conceptry.trainer.runs.data import absolute_location
@@ -18,9 +20,11 @@ from conceptry.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Setting:
+    """A variant with a value for each axis. It runs once with each seed."""
+
     draw: int  # its place among all proposals, counting those dropped as duplicates
     variant: str
-    values: dict[str, Any]  # one for each axis
+    values: dict[str, Any]  # by the axis's key
 
 
 class Space:
@@ -30,12 +34,12 @@ class Space:
         self.spec, self.axes = spec, dict(spec.axes)
         # By variant and model: the values that a resumed search began with, where a preset has changed.
         self.settled: dict[tuple[str, str], dict[str, Any]] = {}
-        self._model_of_base: dict[str | None, str] = {}
+        self._model_of_base: dict[Path | Preset | None, str] = {}
         names = self.axes["model.name"].values if "model.name" in self.axes else ()
         choices: list[dict[str, Any]] = [{"model.name": name} for name in names] or [{}]
         starts = [(variant, choice) for variant in spec.variants for choice in choices]
         self.models = {self._model_name(self._layers(*start)) for start in starts}
-        self._known = {name: set(config_keys(name)) for name in self.models}
+        self._known = {name: set(config_keys(name)) | retired_keys(name) for name in self.models}
         first = {key: axis.values[0] for key, axis in self.axes.items()}
         self.firsts = {variant: self.config(Setting(0, variant, first)) for variant in spec.variants}
         self.probes_of = {variant: [config] for variant, config in self.firsts.items()}
@@ -54,14 +58,14 @@ class Space:
     @property
     def keys(self) -> list[str]:
         """The config keys that tell settings apart."""
-        varied = [key for own in self.spec.variants.values() for key in own if key != "base"]
+        varied = [key for keys in self.spec.variants.values() for key in keys if key != "base"]
         return list(dict.fromkeys([*(["model.name"] if len(self.models) > 1 else []), *varied, *self.axes]))
 
     def cells(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Every variant with every point of the grid axes that it does not set itself."""
-        for variant, own in self.spec.variants.items():
+        for variant, variant_keys in self.spec.variants.items():
             grids = {
-                key: axis.values[:1] if key in own else axis.values
+                key: axis.values[:1] if key in variant_keys else axis.values
                 for key, axis in self.axes.items()
                 if axis.kind == "grid"
             }

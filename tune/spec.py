@@ -11,19 +11,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationError, model_validator
 
 from conceptry.trainer.config.documents import flatten, nest, read_yaml
-from conceptry.trainer.config.loading import describe_invalid, dotted_fields, find_document, key_hint
-from conceptry.trainer.config.stored import read_stored
+from conceptry.trainer.config.loading import describe_invalid, dotted_fields, find_config, key_hint
+from conceptry.trainer.config.stored import SEARCH_VERSION, read_stored
 from conceptry.trainer.shipped import CONFIGS
 from conceptry.tune.objective import Objective
 from conceptry.utils.errors import UserError, suggestion
 from conceptry.utils.files import read_json
 from conceptry.utils.frozen import Frozen
+from conceptry.utils.urls import withhold_secrets
 
 log = logging.getLogger(__name__)
 PRESETS = CONFIGS / "search"
-FORMAT_VERSION = 2  # of search.json
-# Presets of version 1 that now have another name. A search that one began goes on with it.
-_RENAMED = {"compare-models": "compare-presets"}
 _SET_BY_SEARCH = {"run.dir": "search.dir", "run.seed": "search.seeds"}
 _SPACE, _VARIANTS = "search.space.", "search.variants."
 MOST_TRIALS = 100_000
@@ -32,7 +30,9 @@ KINDS = ("grid", "choice", "uniform", "loguniform")
 
 @dataclass(frozen=True)
 class Axis:
-    kind: str
+    """The values that a search tries for one config key."""
+
+    kind: str  # one of KINDS
     values: tuple[Any, ...]  # for a range, its two ends
     whole: bool = False  # a range over a key that takes integers
 
@@ -97,6 +97,8 @@ Sentences = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
 class Resources(Frozen):
+    """What one trial takes of the cluster."""
+
     workers: int = Field(1, ge=1, description="Ranks of one trial; several run through Ray Train.")
     cpus: int = Field(1, ge=1, description="CPUs, and threads, of each worker.")
     gpus: float | None = Field(
@@ -111,6 +113,8 @@ class Resources(Frozen):
 
 
 class Asha(Frozen):
+    """Asynchronous successive halving, which stops the worse trials early."""
+
     grace_epochs: int | None = Field(
         None, ge=1, description="Epochs before ASHA may first stop a trial; null turns ASHA off."
     )
@@ -118,6 +122,8 @@ class Asha(Frozen):
 
 
 class Options(Frozen):
+    """The `search.*` keys, but for the space and the variants."""
+
     dir: str = Field(min_length=1, description="The search's folder; by default `runs/search-` and its name.")
     trials: int | None = Field(
         None, ge=1, le=MOST_TRIALS, description="The budget, counting each seed; null is a whole grid."
@@ -145,11 +151,13 @@ class Options(Frozen):
 
 @dataclass(frozen=True)
 class Spec:
+    """A search as its file and the overrides define it, before any config key is checked."""
+
     options: Options
     objective: Objective
-    fixed: dict[str, Any]  # config keys for every trial, and `base`
+    fixed: dict[str, Any]  # config keys for every trial, and `base` as a Path or a Preset
     axes: dict[str, Axis]
-    preset: str | None
+    preset: str | None  # the name of a shipped search
     variants: dict[str, dict[str, Any]]  # a search without variants has one, with no name and no keys
 
     @property
@@ -159,13 +167,11 @@ class Spec:
 
 def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Spec:
     """`source` is a YAML file or a preset's name; `overrides` has dotted keys."""
-    path = find_document(str(source), PRESETS)
+    path = _find_search(str(source))
     folder = str(flatten(overrides or {}).get("search.dir", f"runs/search-{path.stem}"))
-    if path.parent == PRESETS and path.stem in _RENAMED and _began_before_renaming(Path(folder), path.stem):
-        return load_spec(_RENAMED[path.stem], {**(overrides or {}), "search.dir": folder})
     if path.parent != PRESETS and read_stored(path):  # its model.name would count as the user's own
         raise UserError(f"{path} is a stored config, not a search. Name it as the `base:` of a search file.")
-    document = read_yaml(path)
+    document, overrides = withhold_secrets(read_yaml(path)), withhold_secrets(overrides)
     stored, given = (
         _with_bases_found(flatten(document), path.parent),
         _with_bases_found(overrides or {}, Path()),
@@ -211,7 +217,7 @@ def begun_record(folder: str) -> dict[str, Any] | None:
     """The record of the search in that folder, if one of its trials has begun to train."""
     record = Path(folder).expanduser() / "search.json"
     begun = record.exists() and any(record.parent.glob("trials/*/run.json"))
-    return read_json(record, FORMAT_VERSION) if begun else None
+    return read_json(record, SEARCH_VERSION) if begun else None
 
 
 def _without_later_pins(
@@ -252,17 +258,17 @@ def _refuse_unused(
             )
 
 
-def _began_before_renaming(folder: Path, preset: str) -> bool:
-    record = folder.expanduser() / "search.json"
-    return (
-        record.exists()
-        and read_json(record, FORMAT_VERSION).get("preset", _RENAMED[preset]) == _RENAMED[preset]
-    )
+def _find_search(name: str) -> Path:
+    for candidate in (Path(name), PRESETS / f"{name}.yaml"):
+        if candidate.is_file():
+            return candidate
+    known = sorted(preset.stem for preset in PRESETS.glob("*.yaml"))
+    raise UserError(f"'{name}' is neither a file nor a preset. {suggestion(Path(name).stem, known)}")
 
 
 def _with_bases_found(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return {
-        key: str(find_document(str(value), CONFIGS, folder))
+        key: find_config(str(value), folder)
         if key == "base" or (key.startswith(_VARIANTS) and key.endswith(".base"))
         else value
         for key, value in values.items()

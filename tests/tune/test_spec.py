@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 
@@ -8,7 +9,7 @@ from conceptry.tune.run import prepare
 from conceptry.tune.spec import PRESETS, Options, load_spec
 from conceptry.utils.errors import UserError
 from tests.running import ROOT
-from tests.tune.searches import planned, write_search
+from tests.tune.searches import finish, planned, write_search
 
 GRID = {"space": {"model.residual_size": [1, 2]}}
 PRESET_TRIALS = {
@@ -110,7 +111,19 @@ def test_a_base_is_found_beside_the_search(digits, tmp_path):
     assert folder.space.config(folder.groups[0].setting).train.epochs == 7
 
 
+def test_a_search_that_a_preset_began_goes_on_from_a_copy_of_its_file(digits, tmp_path):
+    keys = {"data.path": str(digits), "search.dir": str(tmp_path / "out")}
+    begun = planned("eecbm-ablations", keys)
+    finish(begun.trials[0], {"task_accuracy": 0.5})
+    begun.save()
+    resumed = planned(shutil.copy(PRESETS / "eecbm-ablations.yaml", tmp_path / "copy.yaml"), keys)
+    assert [group.setting for group in resumed.groups] == [group.setting for group in begun.groups]
+    assert [trial.ended for trial in resumed.trials] == [True] + [False] * 19
+
+
 def test_the_manual_names_every_key_and_preset():
     manual = (ROOT / "docs/search.md").read_text()
-    names = [f"search.{key}" for key in dotted_fields(Options)] + [one.stem for one in PRESETS.glob("*.yaml")]
+    names = [f"search.{key}" for key in dotted_fields(Options)] + [
+        path.stem for path in PRESETS.glob("*.yaml")
+    ]
     assert [name for name in names if f"`{name}`" not in manual] == []

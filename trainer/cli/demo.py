@@ -69,14 +69,14 @@ def _print_audit(stored: dict[str, dict[str, Any]]) -> None:
     from conceptry.trainer.evaluation.terminal import print_verdict
     from conceptry.trainer.metrics.table import METRICS
 
-    scores = {label: Scores.model_validate(own) for label, own in stored.items()}
+    scores = {label: Scores.model_validate(metrics) for label, metrics in stored.items()}
     table = figure_table("model", *("\n".join(METRICS[name].title.rsplit(" ", 1)) for name in COLUMNS))
     table.title = "Test accuracy, and what interventions do to it"
-    for label, own in scores.items():
-        table.add_row(label, *(figure(own[name]) for name in COLUMNS))
-    table.add_row("trivial baseline", *(figure(own.baseline(name)) for name in COLUMNS), style="dim")
+    for label, model_scores in scores.items():
+        table.add_row(label, *(figure(model_scores[name]) for name in COLUMNS))
+    table.add_row("trivial baseline", *(figure(model_scores.baseline(name)) for name in COLUMNS), style="dim")
     Console().print("", table)
     print("A model that uses its concepts fails when it is given wrong ones.")
     print("One that stays accurate gets round them through its side channel.\n")
-    for label, own in scores.items():
-        print_verdict(own.verdict, label)
+    for label, model_scores in scores.items():
+        print_verdict(model_scores.verdict, label)

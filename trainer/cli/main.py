@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from conceptry.trainer.cli import annotate, bench, data, demo, doctor, evaluate, predict, train
+from conceptry.trainer.cli import (
+    annotate,
+    bench,
+    demo,
+    doctor,
+    evaluate,
+    inspect,
+    predict,
+    presets,
+    relabel,
+    shard,
+    train,
+)
 from conceptry.utils.console import reported_once, show_messages
 from conceptry.utils.process import collect_garbage_less_often
 
@@ -15,13 +27,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(data.shard, name="shard")
+app.add_typer(shard.app, name="shard")
 app.add_typer(bench.app, name="bench")
 app.command()(demo.demo)
-app.command()(data.inspect)
-app.command()(data.relabel)
+app.command()(inspect.inspect)
+app.command()(relabel.relabel)
 app.command()(annotate.annotate)
 app.command()(train.embed)
+app.command()(presets.presets)
 app.command()(train.fetch)
 app.command()(train.train)
 app.command()(evaluate.evaluate)

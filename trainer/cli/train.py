@@ -17,7 +17,10 @@ from conceptry.utils.process import keep_freed_memory, raise_on_signals, stop_on
 
 
 def train(
-    config: Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a preset such as digits-eecbm.")],
+    config: Annotated[
+        str,
+        Argument(metavar="CONFIG", help="A YAML file, or one of `conceptry presets`, such as digits-eecbm."),
+    ],
     overrides: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")
     ] = None,
@@ -134,7 +137,7 @@ def embed(
     )
     manifest = embedding.embed(data, out, config, preprocessing, batch_size, precision=precision)
     print(f"{out} holds the features of {sum(split.count for split in manifest.splits.values()):,} images.")
-    print(f"Train on them with any preset and {shlex.quote(f'data.path={out}')}")
+    print(f"Train on them with: conceptry train features-codebook {shlex.quote(f'data.path={out}')}")
 
 
 def search(

@@ -8,7 +8,6 @@ import yaml
 
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import read_text
-from conceptry.utils.urls import without_secrets
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 50_000
 
@@ -34,7 +33,7 @@ def _check_size(text: str, where: object) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         anchor: Any = getattr(event, "anchor", None)
         if isinstance(event, yaml.AliasEvent):
-            if any(anchor == own for own, _ in unfinished):
+            if any(anchor == enclosing for enclosing, _ in unfinished):
                 raise UserError(
                     f"{where}: the alias *{anchor} stands inside its own anchor. Write its value out."
                 )
@@ -55,20 +54,12 @@ def _check_size(text: str, where: object) -> None:
             )
 
 
-def _public(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _public(one) for key, one in value.items()}
-    if isinstance(value, list):
-        return list(map(_public, value))
-    return without_secrets(value) if isinstance(value, str) else value
-
-
 def read_yaml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MOST_BYTES:
         raise UserError(f"{path} is larger than the limit of {MOST_BYTES:,} bytes for a config.")
     try:
         _check_size(text := read_text(path), path)
-        document = _public(yaml.load(text, _Loader))
+        document = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:  # the latter for a date such as 2024-13-01
         raise UserError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(document, dict):
@@ -97,7 +88,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
                 value = yaml.load(text, yaml.BaseLoader)
             except yaml.YAMLError as error:
                 raise UserError(f"The value of {key} is not a list such as [a, b]: {text}") from error
-        overrides[key.strip()] = _public(value)
+        overrides[key.strip()] = value
     return overrides
 
 

@@ -11,13 +11,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
 from conceptry.trainer.config.documents import MOST_DEPTH, flatten, nest, read_yaml
+from conceptry.trainer.config.presets import Preset, find_preset, preset_names
 from conceptry.trainer.config.request import Request
 from conceptry.trainer.config.schema import Config
 from conceptry.trainer.config.stored import StoredConfig, code_roots, read_stored
+from conceptry.trainer.migrations.config import RETIRED, acting_values, asked_retired, retired_keys
 from conceptry.trainer.network.registry import admit_stored, admit_typed, is_built_in, model_class, plug_in_of
 from conceptry.trainer.parts.contract import ModelConfig
-from conceptry.trainer.shipped import CONFIGS
 from conceptry.utils.errors import UserError, suggestion
+from conceptry.utils.urls import withhold_secrets
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class _Layers:
 
 
 def load_config(
-    source: str | Path | None,
+    source: str | Path | Preset | None,
     overrides: Mapping[str, Any] | None = None,
     *,
     settled: Mapping[str, Any] | None = None,
@@ -70,9 +72,9 @@ def load_config(
     """
     layers = _Layers(optional=optional)
     if source is not None:
-        path = find_document(str(source), CONFIGS)
-        layers.lay({"run.dir": f"runs/{path.stem}"})
-        _lay_file(layers, path, ())
+        found = source if isinstance(source, Preset) else find_config(str(source))
+        layers.lay({"run.dir": f"runs/{found.name if isinstance(found, Preset) else found.stem}"})
+        _lay_config(layers, found, ())
     inherited = set(layers.values)
     layers.lay_typed(flatten(overrides or {}))
     name = _model_name(layers.values)
@@ -85,9 +87,13 @@ def load_config(
     if left_out := inherited - layers.values.keys():
         _say_once(f"{name} has no {', '.join(sorted(left_out))}; leaving out.")
     values = layers.values | {"model.name": name}
-    values |= {key: value for key, value in (settled or {}).items() if key in known.keys() - layers.given}
+    retired, open_keys = (
+        asked_retired(values, layers.typed),
+        (known.keys() | retired_keys(name)) - layers.given,
+    )
+    values |= {key: value for key, value in (settled or {}).items() if key in open_keys}
     typed, given = (frozenset(keys & values.keys() & known.keys()) for keys in (layers.typed, layers.given))
-    return _validated(values, known, Request(layers.preset, typed, given, plug_in_of(name)))
+    return _validated(values, known, Request(layers.preset, typed, given, plug_in_of(name), retired))
 
 
 @cache
@@ -96,16 +102,15 @@ def _say_once(message: str) -> None:
     log.info("%s", message)
 
 
-def preset_names() -> list[str]:
-    return sorted(preset.stem for preset in CONFIGS.glob("*.yaml"))
-
-
-def find_document(name: str, presets: Path, relative_to: Path = Path()) -> Path:
-    for candidate in (relative_to / name, presets / f"{name}.yaml"):
-        if candidate.is_file():
-            return candidate
-    known = sorted(preset.stem for preset in presets.glob("*.yaml"))
-    raise UserError(f"'{name}' is neither a file nor a preset. {suggestion(Path(name).stem, known)}")
+def find_config(name: str, relative_to: Path = Path()) -> Path | Preset:
+    if (relative_to / name).is_file():
+        return relative_to / name
+    if preset := find_preset(name):
+        return preset
+    raise UserError(
+        f"'{name}' is neither a file nor a preset. {suggestion(Path(name).stem, preset_names())} "
+        "`conceptry presets` lists them all."
+    )
 
 
 def build_config(values: Mapping[str, Any], request: Request | None = None) -> Config:
@@ -140,7 +145,9 @@ def _validated(values: Mapping[str, Any], known: Collection[str], request: Reque
     sections = {key.rpartition(".")[0] for key in known}
     # YAML reads a section with nothing under it as null.
     values = {key: value for key, value in values.items() if not (key in sections and value is None)}
-    if unknown := [key for key in values if key not in known]:
+    values = withhold_secrets(values)
+    values, retired = acting_values(values), retired_keys(values.get("model.name"))
+    if unknown := [key for key in values if key not in known and key not in retired]:
         raise UserError("\n".join(_unknown_key(key, known, values.get("model.name", "")) for key in unknown))
     try:
         config = Config.model_validate({"data": {}} | nest(values))
@@ -157,7 +164,7 @@ def config_keys(model_name: str) -> dict[str, FieldInfo]:
 def dotted_fields(section: type[BaseModel], prefix: str = "", skip: str = "") -> dict[str, FieldInfo]:
     fields: dict[str, FieldInfo] = {}
     for name, info in section.model_fields.items():
-        if name == skip:
+        if name == skip or RETIRED in info.metadata:
             continue
         if isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):
             fields |= dotted_fields(info.annotation, f"{prefix}{name}.")
@@ -190,22 +197,26 @@ def _unknown_key(key: str, known: Iterable[str], model_name: str) -> str:
     return f"Unknown config key '{key}'{scope}. {key_hint(key, known)}"
 
 
+def _lay_config(layers: _Layers, source: Path | Preset, derived: tuple[Path, ...]) -> None:
+    """`derived` are the files that have this one as their base, directly or not."""
+    if isinstance(source, Preset):
+        layers.lay(source.values())
+        layers.preset = source.name
+    else:
+        _lay_file(layers, source, derived)
+
+
 def _lay_file(layers: _Layers, path: Path, derived: tuple[Path, ...]) -> None:
     if path.resolve() in derived:
         raise UserError(f"{path} is its own base, through `base:` keys.")
     if len(derived) > MOST_DEPTH:
         raise UserError(f"{derived[0]} has more than the limit of {MOST_DEPTH} bases, one behind another.")
-    is_preset = path.resolve().parent == CONFIGS
-    if not is_preset and (stored := read_stored(path)):
+    if stored := read_stored(path):
         layers.lay(stored.values)
         layers.given |= stored.values.keys()
         layers.name_stored_in = stored
         return
     values = flatten(read_yaml(path))
     if (base := values.pop("base", None)) is not None:
-        _lay_file(layers, find_document(str(base), CONFIGS, path.parent), (*derived, path.resolve()))
-    if is_preset:
-        layers.lay(values)
-        layers.preset = path.stem
-    else:
-        layers.lay_typed(values)
+        _lay_config(layers, find_config(str(base), path.parent), (*derived, path.resolve()))
+    layers.lay_typed(values)

@@ -3,8 +3,8 @@ import pytest
 from conceptry.trainer.config.changes import FREE_KEYS, LENGTH_KEYS, refused_changes
 from conceptry.trainer.config.documents import parse_overrides, to_yaml
 from conceptry.trainer.config.loading import config_keys, load_config
+from conceptry.trainer.config.presets import model_names
 from conceptry.trainer.config.stored import config_text
-from conceptry.trainer.shipped import CONFIGS
 from conceptry.utils.errors import UserError
 
 TEXT = "# Größe\nbase: digits-crbm\ntrain:\n  lr: 1e-2\nmodel.residual_size: 7\nbackbone:\n"
@@ -14,8 +14,8 @@ def load(*arguments, source="digits-eecbm"):
     return load_config(source, parse_overrides(arguments))
 
 
-@pytest.mark.parametrize("preset", sorted(path.stem for path in CONFIGS.glob("*.yaml")))
-def test_every_preset_loads_and_survives_being_stored(preset, tmp_path):
+@pytest.mark.parametrize("preset", [f"travelingbirds-{model}" for model in model_names()])
+def test_a_preset_of_each_model_survives_being_stored(preset, tmp_path):
     config = load(source=preset)
     assert config.run.dir == f"runs/{preset}"
     (tmp_path / "config.yaml").write_text(config_text(config))
@@ -40,20 +40,6 @@ def test_no_choice_of_keys_makes_a_file_pass_for_an_old_one(tmp_path):
     keys = {"data.gpu_decode": False, "train.keep_checkpoints": 2, "train.zero.persistence_threshold": 10_000}
     (tmp_path / "config.yaml").write_text(to_yaml({"base": "digits-ecbm", "run.dir": "x"} | keys))
     assert load_config(tmp_path / "config.yaml") == load_config("digits-ecbm", {"run.dir": "x"})
-
-
-@pytest.mark.parametrize(("name", "record"), [("config.yaml", "run.json"), ("best.yaml", "search.json")])
-def test_a_stored_config_without_a_version_is_known_by_the_record_beside_it(tmp_path, name, record):
-    values = {"model.name": "ecbm", "data.path": "x"}
-    (tmp_path / record).write_text('{"format_version": 1}')
-    (tmp_path / name).write_text(to_yaml(values))
-    config = load_config(tmp_path / name)
-    assert (config.model.form, config.data.reduced_jpeg, config.typed_keys) == ("simplified", True, set())
-    (tmp_path / name).write_text(to_yaml({"format_version": 3} | values))
-    assert load_config(tmp_path / name).model.form != "simplified"
-    (tmp_path / name).write_text(to_yaml({"format_version": 99} | values))
-    with pytest.raises(UserError, match="Upgrade conceptry"):
-        load_config(tmp_path / name)
 
 
 def test_typed_keys_are_those_of_the_users_files_and_overrides(tmp_path):

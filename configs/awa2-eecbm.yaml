@@ -1,5 +1,0 @@
-base: awa2-cbm
-model:
-  name: eecbm
-train:
-  head_lr: 0.01

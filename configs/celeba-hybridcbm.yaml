@@ -1,5 +1,0 @@
-base: celeba-cbm
-model:
-  name: hybridcbm
-train:
-  head_lr: 0.01

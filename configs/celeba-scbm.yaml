@@ -1,3 +1,0 @@
-base: celeba-cbm
-model:
-  name: scbm

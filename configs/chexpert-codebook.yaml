@@ -1,4 +1,0 @@
-base: chexpert-cbm
-model:
-  name: codebook
-  dropout: 0.1

@@ -1,6 +1,0 @@
-base: cifar100-cbm
-model:
-  name: hybridcbm
-train:
-  epochs: 10
-  head_lr: 0.002

@@ -1,6 +1,0 @@
-base: cub-cbm
-model:
-  name: crbm
-  residual_size: 16
-  disentangler:
-    name: club

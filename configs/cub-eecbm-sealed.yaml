@@ -1,9 +1,0 @@
-# An EE-CBM whose label depends on its concepts: see docs/models.md.
-base: cub-eecbm
-model:
-  context: false
-  intervention_rate: 1
-  fitted_head: true
-  unknown_hsic: 0.1
-train:
-  monitor: last  # earlier epochs can be as accurate, and leak more

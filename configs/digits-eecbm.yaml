@@ -1,4 +1,0 @@
-# EE-CBM with all its terms.
-base: digits-cbm
-model:
-  name: eecbm

@@ -1,5 +1,0 @@
-base: digits-cbm
-model:
-  name: intcem
-train:
-  clip_norm: 100

@@ -1,3 +1,0 @@
-base: digits-cbm
-model:
-  name: mixcem

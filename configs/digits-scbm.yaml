@@ -1,4 +1,0 @@
-base: digits-cbm
-model:
-  name: scbm
-  samples: 20

@@ -1,0 +1,4 @@
+description: Bool-CBM. The head learns from predictions rounded to 0 or 1.
+base: cbm-fuzzy
+model:
+  hard: true

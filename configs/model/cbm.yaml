@@ -1,0 +1,3 @@
+description: A plain concept bottleneck, whose head learns from the true concepts.
+model:
+  name: cbm

@@ -1,0 +1,3 @@
+description: EE-CBM with all its terms.
+model:
+  name: eecbm

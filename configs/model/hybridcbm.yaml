@@ -1,0 +1,3 @@
+description: Concept logits, with unsupervised units beside them.
+model:
+  name: hybridcbm

@@ -1,0 +1,3 @@
+description: Gaussian concept embeddings.
+model:
+  name: probcbm

@@ -1,4 +1,0 @@
-base: oai-cbm
-model:
-  name: codebook
-  dropout: 0.1

@@ -1,5 +1,0 @@
-base: oai-cbm
-model:
-  name: eecbm
-train:
-  head_lr: 0.0005

@@ -1,5 +1,0 @@
-base: travelingbirds-cbm
-model:
-  name: eecbm
-train:
-  head_lr: 0.01

@@ -1,5 +1,0 @@
-base: wbcatt-cbm
-model:
-  name: coopcbm
-train:
-  head_lr: 0.002

@@ -1,5 +1,0 @@
-base: wbcatt-cbm
-model:
-  name: crbm
-  disentangler:
-    name: hsic

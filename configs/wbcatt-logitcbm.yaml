@@ -1,5 +1,0 @@
-base: wbcatt-cbm
-model:
-  name: logitcbm
-train:
-  head_lr: 0.002

@@ -1,3 +1,0 @@
-base: wbcatt-cbm
-model:
-  name: scbm

@@ -1,0 +1,22 @@
+"""A released preset's name keeps its values."""
+
+import json
+import tarfile
+
+from conceptry.trainer.config.changes import flat
+from conceptry.trainer.config.documents import flatten
+from conceptry.trainer.config.loading import load_config
+from tests.running import ROOT
+
+
+def test_every_preset_of_version_2_has_the_values_that_it_had():
+    with tarfile.open(ROOT / "tests/fixtures/version-2-codebook.tar.gz") as archive:
+        released = json.load(archive.extractfile("./expected.json"))["presets"]
+    assert len(released) == 90
+    for preset, document in released.items():
+        deleted = {"train.decay_embeddings", "model.form"}
+        if document["model"]["name"] == "ecbm":
+            deleted.add("model.hidden_size")
+        config = load_config(preset)
+        assert flat(config) == {key: value for key, value in flatten(document).items() if key not in deleted}
+        assert config.request.preset == preset  # which its runs have stored
