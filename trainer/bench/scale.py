@@ -24,14 +24,14 @@ from conceptry.trainer.network.registry import BUILT_IN, model_class
 from conceptry.trainer.parts.contract import ModelConfig
 from conceptry.trainer.parts.criterion import Criterion
 from conceptry.trainer.parts.task import Task
-from conceptry.trainer.training.engine import TrainingLoss
+from conceptry.trainer.training.loss import TrainingLoss
 from conceptry.trainer.training.setup import build_network
 from conceptry.utils.launch import Launch
 
 WORLDS, ROWS, IMAGE_SIZE, WIDTH, CONCEPTS, CLASSES = (1, 64), 128, 224, 2048, 112, 200
 META = torch.device("meta")
 TASK = Task(
-    concepts=tuple(Concept(name=str(at), group=str(at)) for at in range(CONCEPTS)),
+    concepts=tuple(Concept(name=str(number), group=str(number)) for number in range(CONCEPTS)),
     classes=tuple(map(str, range(CLASSES))),
     concept_mean=(0.2,) * CONCEPTS,
     concept_std=(0.4,) * CONCEPTS,
@@ -59,9 +59,9 @@ def count_steps() -> list[dict[str, Any]]:
         with fake_process_group(world):
             backbone = _backbone(config, ranks)  # the same in every case, and slow to trace
             for case, model in models.items():
-                own = _model(config.model_copy(update={"model": model}), ranks)
-                counts = {key: backbone[key] + own[key] for key in own}
-                rows.append({"case": case, "ranks": world, **counts, "model_flops": own["flops"]})
+                head = _model(config.model_copy(update={"model": model}), ranks)
+                counts = {key: backbone[key] + head[key] for key in head}
+                rows.append({"case": case, "ranks": world, **counts, "model_flops": head["flops"]})
     return sorted(rows, key=lambda row: list(models).index(row["case"]))
 
 
@@ -100,7 +100,7 @@ def _model(config: Config, ranks: Ranks) -> dict[str, int]:
     loss = TrainingLoss(network, Criterion(TASK).to(META), ranks, 0, config.train.batch_size)
     concepts, ids = torch.empty(ROWS, CONCEPTS, device=META), torch.arange(ROWS, device=META)
     batch = Batch(torch.empty(ROWS, WIDTH, device=META, requires_grad=True), concepts, concepts > 0, ids, ids)
-    return _count(lambda: loss(batch, 0, 0)[0].backward(), network, ranks)
+    return _count(lambda: torch.dot(*loss(batch, 0, 0)).backward(), network, ranks)
 
 
 def _count(step: Callable[[], None], module: nn.Module, ranks: Ranks) -> dict[str, int]:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -63,7 +64,7 @@ _RESNET: dict[str, Any] = {
 def cached_head(device: torch.device, repeats: int) -> list[Row]:
     """A linear CBM on cached features, where the loop's own cost shows most."""
     with tempfile.TemporaryDirectory() as scratch:
-        images = _write_data(Path(scratch) / "images", 4096, lambda _: np.zeros((1, 1), np.uint8))
+        images = _write_data(Path(scratch) / "images", 4096, _numbered_image)
         write_features(
             images,
             Path(scratch) / "data",
@@ -115,7 +116,7 @@ def two_ranks(device: torch.device, repeats: int) -> list[Row]:
         jobs = {
             "one-rank": [(run("one", 2 * half), Launch())],
             "two-ranks": [(run("two", 2 * half), Launch(rank, 2, rank, 2)) for rank in range(2)],
-            "two-unconnected": [(run(f"half-{at}", half), Launch(0, 1, at, 2)) for at in range(2)],
+            "two-unconnected": [(run(f"half-{slot}", half), Launch(0, 1, slot, 2)) for slot in range(2)],
         }
         steps = {name: stack.enter_context(stepped(job)) for name, job in jobs.items()}
         rows = measure("resnet18-ranks", steps, repeats=repeats, warmup=2)
@@ -227,19 +228,24 @@ def _batches(config: Config) -> Generator[Batch, None, None]:
     return training_batches(split, loader_options, config.data.augment, seed=0, start_step=0, stop_step=10**6)
 
 
+def _numbered_image(row: int) -> NDArray[np.uint8]:
+    """Two pixels that no other row has: a validation image that is also a training image is not scored."""
+    return np.array([divmod(row, 256)], np.uint8)
+
+
 def _write_data(folder: Path, training_samples: int, image: Callable[[int], Any]) -> ShardSet:
     random = np.random.default_rng(0)
     samples = [
         Sample(
-            str(at),
-            image(at),
+            str(row),
+            image(row),
             int(random.integers(CLASSES)),
             (random.random(CONCEPTS) < 0.2).astype(np.float32),
-            "train" if at < training_samples else "val",
+            "train" if row < training_samples else "val",
         )
-        for at in range(training_samples + 2)
+        for row in range(training_samples + 2)
     ]
-    concepts = [Concept(name=f"concept {at}", group="all") for at in range(CONCEPTS)]
+    concepts = [Concept(name=f"concept {column}", group="all") for column in range(CONCEPTS)]
     write_shards(Source("made", concepts, list(map(str, range(CLASSES))), samples), folder, progress=False)
     return ShardSet(folder)
 

@@ -26,12 +26,12 @@ class Groups:
 
     @classmethod
     def of(cls, batch_size: int, group_size: int, ranks: Ranks) -> "Groups":
-        count, own = max(1, batch_size // group_size), ranks.share(batch_size)
+        count, rows = max(1, batch_size // group_size), ranks.share(batch_size)
         groups = [rank_slice(batch_size, group, count) for group in range(count)]
         held = {
             index: overlap
             for index, group in enumerate(groups)
-            if (overlap := min(group.stop, own.stop) - max(group.start, own.start)) > 0
+            if (overlap := min(group.stop, rows.stop) - max(group.start, rows.start)) > 0
         }
         sizes = tuple(group.stop - group.start for group in groups)
         span_ranks = ranks.world > 1 and batch_size % (group_size * ranks.world) != 0
@@ -118,6 +118,21 @@ def group_batch_norms(module: nn.Module, groups: Groups) -> None:
                 "Set backbone.batch_norm to frozen or local."
             )
         setattr(module, name, GroupedBatchNorm(child, groups))
+
+
+def refuse_single_values(module: nn.Module) -> None:
+    """For a rank with one sample, which local BatchNorm can normalise only while its grid has several cells."""
+
+    def check(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            raise UserError(
+                "A rank's BatchNorm has a single value to normalise. Set backbone.batch_norm=grouped, or "
+                "raise train.batch_size."
+            )
+
+    for layer in module.modules():
+        if isinstance(layer, BatchNorm):
+            layer.register_forward_pre_hook(check)
 
 
 def rank_local_statistics(module: nn.Module) -> list[Tensor]:

@@ -45,14 +45,14 @@ class RankBatch(GlobalBatch):
         return self.ranks.gather_rows([rows], self.size)[0] if self.distributed else rows.detach()
 
     def draw(self, fill: Fill, like: Tensor, dim: int = 0) -> Tensor:
-        own, parts = self.own, []
+        rows, parts = self.own, []
         # A sample may have several consecutive rows, as it has windows in a Swin.
-        per_sample = like.unflatten(dim, (own.stop - own.start, -1))
-        for block in range(own.start // self.block_size, (own.stop - 1) // self.block_size + 1):
+        per_sample = like.unflatten(dim, (rows.stop - rows.start, -1))
+        for block in range(rows.start // self.block_size, (rows.stop - 1) // self.block_size + 1):
             start, shape = block * self.block_size, list(per_sample.shape)
             shape[dim] = min(self.block_size, self.size - start)
             numbers = fill(like.new_empty(shape), generator=self._generator(block, like.device))
-            first, last = max(own.start - start, 0), min(own.stop - start, shape[dim])
+            first, last = max(rows.start - start, 0), min(rows.stop - start, shape[dim])
             parts.append(numbers.narrow(dim, first, last - first))
         return (parts[0] if len(parts) == 1 else torch.cat(parts, dim)).reshape(like.shape)
 
@@ -66,16 +66,16 @@ class RankBatch(GlobalBatch):
 class KeyedDropout(nn.Module):
     """Dropout, or with `whole_samples` stochastic depth, that draws from the global batch."""
 
-    def __init__(self, p: float, *, whole_samples: bool = False, rescale: bool = True) -> None:
+    def __init__(self, rate: float, *, whole_samples: bool = False, rescale: bool = True) -> None:
         super().__init__()
-        self.p, self.whole_samples, self.rescale = p, whole_samples, rescale and p < 1
+        self.rate, self.whole_samples, self.rescale = rate, whole_samples, rescale and rate < 1
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.training:
             return values
         like = values.new_empty(len(values), *[1] * (values.ndim - 1)) if self.whole_samples else values
-        kept = global_batch().draw(partial(Tensor.bernoulli_, p=1 - self.p), like)
-        return values * (kept / (1 - self.p) if self.rescale else kept)
+        kept = global_batch().draw(partial(Tensor.bernoulli_, p=1 - self.rate), like)
+        return values * (kept / (1 - self.rate) if self.rescale else kept)
 
 
 def key_dropout_by_sample(module: Any) -> None:

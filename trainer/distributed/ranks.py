@@ -28,6 +28,11 @@ MOST_WORKERS = 64  # they decode more than any GPU takes, and each holds two bat
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place in its job, and the collectives by which it talks to the others.
+
+    Every rank must make the same collective calls in the same order. The default is a job of one process.
+    """
+
     device: torch.device
     launch: Launch = Launch()  # noqa: RUF009  (immutable)
     # A gloo group for flags and objects, which must not make a GPU wait.
@@ -134,7 +139,9 @@ class Ranks:
         received = list(sent.new_empty(self.world, *sent.shape))
         dist.all_gather(received, sent)
         shares = (rank_slice(total, rank, self.world) for rank in range(self.world))
-        joined = torch.cat([part[: own.stop - own.start] for part, own in zip(received, shares, strict=True)])
+        joined = torch.cat(
+            [part[: share.stop - share.start] for part, share in zip(received, shares, strict=True)]
+        )
         return [
             part.clone(memory_format=torch.contiguous_format)
             .view(tensor.dtype)

@@ -37,9 +37,9 @@ def _keep_gloo_off_loopback(store: dist.Store, launch: Launch) -> None:
         return
     told = store.multi_get([f"conceptry/master/{rank}" for rank in range(launch.world)])
     if master := max(told).decode():  # else all ranks are on this node
-        own = own_address_towards(master)
+        reachable = own_address_towards(master)
         for interface, addresses in psutil.net_if_addrs().items():
-            if own in (address.address for address in addresses):
+            if reachable in (address.address for address in addresses):
                 os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 

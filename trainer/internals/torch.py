@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -29,6 +30,8 @@ def fake_process_group(world: int) -> Iterator[None]:
 
 
 class CollectiveCounter(TorchDispatchMode):
+    """While it is active, `counts` sums the `calls` of collectives and the `bytes` of their results."""
+
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
@@ -40,6 +43,19 @@ class CollectiveCounter(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def backward(values: Tensor, weights: Tensor) -> None:
+    """`values.dot(weights).backward()`, with the same gradients. On cached features, the product and the
+    checks that torch makes in Python would add a twentieth to a step."""
+    _engine_run_backward(
+        (values,),
+        (weights,),
+        keep_graph=False,
+        create_graph=False,
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
+
+
 class FusedAdamWStep:
     """Steps an optimiser. For AdamW it calls the fused kernel itself once the state exists: the arithmetic
     is the same, and the Python around it would add a quarter to a step on cached features."""
@@ -48,26 +64,37 @@ class FusedAdamWStep:
         self.optimizer = optimizer
         self.states: list[list[list[Tensor]]] | None = None  # by group, by key, by parameter
 
-    @torch.no_grad()
     def __call__(self) -> None:
         groups = self.optimizer.param_groups
-        gradients = [[parameter.grad for parameter in group["params"]] for group in groups]
-        complete = not any(gradient is None for own in gradients for gradient in own)
+        gradients = [[weight.grad for weight in group["params"]] for group in groups]
+        complete = all(gradient is not None for of_group in gradients for gradient in of_group)
         if self.states is None or not complete:
             self.optimizer.step()
             if complete and isinstance(self.optimizer, torch.optim.AdamW):
-                state, keys = self.optimizer.state, ("exp_avg", "exp_avg_sq", "step")
-                self.states = [[[state[p][key] for p in group["params"]] for key in keys] for group in groups]
+                self._take_over_state()
             return
-        torch._foreach_add_([count for *_, counts in self.states for count in counts], 1)
-        for group, own, (means, squares, counts) in zip(groups, gradients, self.states, strict=True):
-            torch._fused_adamw_(
-                *(group["params"], own, means, squares, [], counts),
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=False,
-            )
+        self.counts.add_(self.ones)
+        with torch.set_grad_enabled(False):
+            for group, of_group, (means, squares, counts) in zip(groups, gradients, self.states, strict=True):
+                torch._fused_adamw_(
+                    *(group["params"], of_group, means, squares, [], counts),
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=False,
+                )
+
+    def _take_over_state(self) -> None:
+        """The parameters' step counts become views of a single tensor, so that one addition advances all."""
+        state, keys = self.optimizer.state, ("exp_avg", "exp_avg_sq", "step")
+        self.counts = torch.stack([of_weight["step"] for of_weight in state.values()])
+        self.ones = torch.ones_like(self.counts)
+        for place, of_weight in enumerate(state.values()):
+            of_weight["step"] = self.counts[place]
+        self.states = [
+            [[state[weight][key] for weight in group["params"]] for key in keys]
+            for group in self.optimizer.param_groups
+        ]

@@ -1,5 +1,7 @@
 """A classifier with no bottleneck: the accuracy that a concept model is measured against."""
 
+from typing import ClassVar
+
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -10,6 +12,10 @@ from conceptry.trainer.parts.task import Task
 
 
 class BlackBoxConfig(ModelConfig):
+    """The keys of `model.name=blackbox`."""
+
+    has_bottleneck: ClassVar[bool] = False
+
     hidden_size: int = Field(
         0, ge=0, le=MOST_UNITS, description="Hidden units before the label; 0 is a linear map."
     )

@@ -24,6 +24,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class CBMConfig(SparseHeadConfig):
+    """The keys of `model.name=cbm`."""
+
     mode: Literal["independent", "sequential", "joint"] = Field(
         "independent",
         description="The head learns from true concepts (`independent`), from the finished concept layer's "

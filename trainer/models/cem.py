@@ -11,6 +11,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class CEMConfig(ModelConfig):
+    """The keys of `model.name=cem`."""
+
     embedding_size: int = Field(
         16, ge=1, le=MOST_UNITS, description="Dimensions of each concept's two embeddings."
     )

@@ -31,6 +31,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class CRBMConfig(SparseHeadConfig):
+    """The keys of `model.name=crbm`."""
+
     residual_size: int = Field(
         32, ge=0, le=MOST_UNITS, description="Dimensions of the residual; 0 is a plain CBM."
     )

@@ -26,6 +26,8 @@ from conceptry.utils.frozen import Frozen
 
 
 class LangevinConfig(Frozen):
+    """The keys under `model.langevin`: the chain that draws the energy loss's samples."""
+
     steps: int = Field(10, ge=1, le=10_000, description="Steps of the chain, T.")
     step_size: float = Field(0.01, gt=0, description="Step size λ, on standardised features.")
     noise_scale: float = Field(1.0, ge=0, description="Factor on the noise's √λ.")
@@ -40,6 +42,8 @@ class LangevinConfig(Frozen):
 
 
 class EECBMConfig(ModelConfig):
+    """The keys of `model.name=eecbm`."""
+
     lambda_e: float = Field(0.1, ge=0, description="Weight of the energy loss; 0 also skips the chain.")
     lambda_mmd: float = Field(0.1, ge=0, description="Weight of the MMD loss.")
     feature_size: int = Field(16, ge=1, le=MOST_UNITS, description="Dimensions of each concept's feature, u.")
@@ -112,10 +116,10 @@ def spread_anchors(count: int, size: int) -> Tensor:
 
 def _disentangler(config: EECBMConfig, task: Task, size: int) -> DisentanglerConfig:
     """Where a concept is unknown its gate gets the prediction, and the head leans on the features."""
-    own, known = config.disentangler, max(task.known_share, 1 / 31)
-    if own.name not in ("none", "hsic") or not (more := config.unknown_hsic * (1 - known) / known):
-        return own
-    return DisentanglerConfig(name="hsic", weight=more + own.weight_for(size) * (own.name == "hsic"))
+    chosen, known = config.disentangler, max(task.known_share, 1 / 31)
+    if chosen.name not in ("none", "hsic") or not (more := config.unknown_hsic * (1 - known) / known):
+        return chosen
+    return DisentanglerConfig(name="hsic", weight=more + chosen.weight_for(size) * (chosen.name == "hsic"))
 
 
 class EECBM(ConceptModel):
@@ -215,11 +219,8 @@ class EECBM(ConceptModel):
             self.prepare_kernels(logits.device)
         sampler, weights = self.sampler, energies.chain_weights()
         assert sampler is not None
-
-        def chain(start: Tensor, sample_ids: Tensor) -> Tensor:
-            return sampler(start, weights, seed=step.seed, step=step.index, sample_ids=sample_ids)
-
-        samples = step.map_rows(chain, batch.inputs.detach(), batch.sample_id)
+        start = batch.inputs.detach()
+        samples = sampler(start, weights, seed=step.seed, step=step.index, sample_ids=batch.sample_id)
         of_data, of_samples = logits.mean(1), energies(samples).mean(1)
         size = of_data.square() + of_samples.square()
         return {

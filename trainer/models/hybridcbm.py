@@ -13,6 +13,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class HybridCBMConfig(LogitCBMConfig):
+    """The keys of `model.name=hybridcbm`."""
+
     extra_units: int = Field(15, ge=1, le=1024, description="Unsupervised units for each concept.")
     reads: Literal["logits", "probabilities"] = Field(
         "logits", description="What the head reads. Beside probabilities, the units pass a leaky ReLU."

@@ -20,6 +20,8 @@ _NEVER = -1e4  # a score
 
 
 class IntCEMConfig(CEMConfig):
+    """The keys of `model.name=intcem`."""
+
     lambda_policy: float = Field(1.0, ge=0, description="Weight of the policy's loss, λ_ψ.")
     discount: float = Field(1.1, gt=0, le=100, description="γ: a loss after T corrections weighs γ^T.")
     max_rollout: int = Field(6, ge=2, le=100, description="A step makes fewer corrections by its policy.")
@@ -37,6 +39,9 @@ class _BatchNorm(Standardizer):
 
 
 class IntCEM(CEM):
+    """Each step corrects some groups of concepts at random, and then some that its policy chooses. The policy
+    learns to choose the group that helps the label most."""
+
     Config = IntCEMConfig
     own_rows_only = True
     POLICY_UNITS, FIRST_LIMIT, GROWTH = (128, 128, 64, 64), 2, 1.005
@@ -45,10 +50,9 @@ class IntCEM(CEM):
     def __init__(self, config: IntCEMConfig, task: Task, width: int) -> None:
         super().__init__(config, task, width)
         count, size, self.config = self.concepts.count, config.embedding_size, config
-        places = {name: at for at, name in enumerate(dict.fromkeys(one.group for one in task.concepts))}
-        members = torch.tensor([places[one.group] for one in task.concepts])[:, None] == torch.arange(
-            len(places)
-        )
+        groups = [concept.group for concept in task.concepts]
+        places = {group: place for place, group in enumerate(dict.fromkeys(groups))}
+        members = torch.tensor([places[group] for group in groups])[:, None] == torch.arange(len(places))
         self.register_buffer("members", members.float(), persistent=False)
         self.scorer = GroupedReadout(count, 2 * size)  # type: ignore[assignment]
         self.policy = nn.Sequential()

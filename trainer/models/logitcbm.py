@@ -13,6 +13,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class LogitCBMConfig(ModelConfig):
+    """The keys of `model.name=logitcbm`."""
+
     correction: Literal["percentile", "median"] = Field(
         "percentile",
         description="A correction writes the 5th or 95th percentile of the concept's training logits, or "
@@ -21,6 +23,8 @@ class LogitCBMConfig(ModelConfig):
 
 
 class LogitCBM(ConceptModel):
+    """A correction writes a logit that is typical of the value, which `calibrate` finds after training."""
+
     Config = LogitCBMConfig
     own_rows_only = True
     ends: Tensor  # (2, K) the logits that stand for absent and present

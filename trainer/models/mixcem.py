@@ -19,6 +19,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class MixCEMConfig(CEMConfig):
+    """The keys of `model.name=mixcem`."""
+
     lambda_prior: float = Field(
         1.0, ge=0, description="Weight of the label loss on the learned vectors alone."
     )

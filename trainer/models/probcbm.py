@@ -63,7 +63,7 @@ class ProbCBM(ConceptModel):
     variance, which only orders corrections.
     """
 
-    Config = ProbCBMConfig
+    Config: ClassVar[type[ModelConfig]] = ProbCBMConfig
     own_rows_only = True
     concept_blocks: ClassVar = {"embedding_layer": 2}  # the means, and then the log variances
 

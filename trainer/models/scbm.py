@@ -16,6 +16,8 @@ from conceptry.trainer.parts.task import Task
 
 
 class SCBMConfig(ModelConfig):
+    """The keys of `model.name=scbm`."""
+
     covariance: Literal["amortized", "global"] = Field(
         "amortized", description="One for each input, or one for all, which suits many concepts."
     )
@@ -80,7 +82,7 @@ class SCBM(ConceptModel):
             )
             # Matheron's rule turns each draw into one of the conditional Gaussian.
             gain = covariance @ precision
-            logits, mean = (one + _times(gain, (target - one) * mask) for one in (logits, mean[None]))
+            logits, mean = (draws + _times(gain, (target - draws) * mask) for draws in (logits, mean[None]))
             mean = mean[0]
         hard = space.hardened(space.activate(logits + self._noise(self.uniform)))
         labels = self.head(given.where(mask, hard)).log_softmax(2).logsumexp(0) - math.log(len(self.normal))

@@ -10,6 +10,8 @@ _CHUNK_ROWS = 1024
 
 
 class Annotations(NamedTuple):
+    """The concepts and labels of N samples, to which heads and books are fitted."""
+
     concepts: Tensor  # (N, K) in the data's units, 0 where unknown
     known: Tensor  # (N, K)
     label: Tensor  # (N,)

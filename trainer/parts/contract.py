@@ -1,7 +1,7 @@
 """The interface between a concept model and the training loop and evaluator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -22,36 +22,40 @@ from conceptry.utils.frozen import Frozen
 
 
 class Encoding(NamedTuple):
+    """What `encode` makes of B samples' features, for K concepts. `predict` reads nothing else of them."""
+
     concept_logits: Tensor  # (B, K)
     side: Tensor  # (B, S): all that reaches the label without passing through a concept's value; S may be 0
 
 
 class Intervention(NamedTuple):
+    """Corrections: values that take the place of some predicted concepts."""
+
     mask: Tensor  # (B, K) bool: the concepts to replace
     values: Tensor  # (B, K) in the data's units, never logits; ignored outside the mask
 
 
 class Output(NamedTuple):
+    """What `predict` answers."""
+
     label_logits: Tensor  # (B, classes)
     concepts: Tensor  # (B, K) in the data's units, after the intervention
 
 
-RowFunction = Callable[[Tensor, Tensor], Tensor]
+class BookTables(NamedTuple):
+    """All that a model with a book reads to predict a label, under the names that `gallery.js` uses."""
 
-
-def on_all_rows(function: RowFunction, rows: Tensor, sample_ids: Tensor) -> Tensor:
-    return function(rows, sample_ids)
+    of_model: dict[str, Tensor]
+    of_samples: dict[str, Tensor]  # each (B, ...)
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     """What the loop tells a model about the current training step."""
 
-    criterion: Criterion
-    seed: int = 0
-    index: int = 0
-    # Applies a costly, gradient-free function of (rows, sample ids); the loop may share the rows among ranks.
-    map_rows: Callable[[RowFunction, Tensor, Tensor], Tensor] = on_all_rows
+    criterion: Criterion  # the label and concept losses, with the run's weights
+    seed: int = 0  # the run's
+    index: int = 0  # how many steps came before this one
     progress: float = 0.0  # the share of the run's schedule that is done
 
     @property
@@ -61,6 +65,11 @@ class Step:
 
 
 class ModelConfig(Frozen):
+    """The `model.*` keys that every model has. A model adds its own as the fields of a subclass."""
+
+    # False for the baseline whose label ignores the concepts. Reports compare the other models with it.
+    has_bottleneck: ClassVar[bool] = True
+
     name: str = Field(description="Which model to train.")
     lambda_c: float | None = Field(
         None, ge=0, description="Weight of the mean concept loss; null is the number of concepts."
@@ -76,6 +85,8 @@ class ModelConfig(Frozen):
 
 
 class SparseHeadConfig(ModelConfig):
+    """The keys of a model whose head can be fitted with few concepts for each class."""
+
     head_concepts: int | None = Field(
         None,
         ge=1,
@@ -97,23 +108,11 @@ class SparseHeadConfig(ModelConfig):
         return Sparsity(self.head_concepts, self.head_exchanges) if self.head_concepts else None
 
 
-class FormConfig(ModelConfig):
-    """Of a baseline that version 1 had in a simpler form."""
-
-    form: Literal["published", "simplified"] = Field(
-        "published", description="`simplified` is the model of runs from version 1; see docs/models.md."
-    )
-    former_defaults: ClassVar[dict[str, Any]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_former_defaults(cls, values: Any) -> Any:
-        simplified = isinstance(values, dict) and values.get("form") == "simplified"
-        return cls.former_defaults | values if simplified else values
-
-
 class ConceptModel(nn.Module, ABC):
     """A model from standardised features to concepts and a label.
+
+    A subclass writes `encode`, `predict` and `losses`. The other methods are hooks, whose defaults suit a
+    plain model, and helpers. Code outside a model learns what it needs from these, never from the class.
 
     By default `losses` sees the whole global batch, with torch's random generator seeded by the step, so
     batch statistics and random draws need no care for ranks. Every parameter must take part in every step.
@@ -126,12 +125,16 @@ class ConceptModel(nn.Module, ABC):
     own_rows_only: ClassVar[bool] = False
     # Tensors whose size `fit_annotations` decides, so that `train.init_from` cannot match their entries.
     sized_by_annotations: ClassVar[tuple[str, ...]] = ()
+    # Submodules whose outputs list all the concepts several times over, such as means and then variances,
+    # and how many times. `train.init_from` matches the concepts within each such block.
+    concept_blocks: ClassVar[Mapping[str, int]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.own_rows_only = vars(cls).get("own_rows_only", False)  # a subclass may add batch statistics
 
     def __init__(self, config: ModelConfig, task: Task, width: int) -> None:
+        """`width` is that of the features."""
         super().__init__()
         self.concepts = ConceptSpace(task)
         lambda_c = self.concepts.count if config.lambda_c is None else config.lambda_c
@@ -144,10 +147,12 @@ class ConceptModel(nn.Module, ABC):
         self.calibration_split: Literal["train", "val"] | None = None
 
     @abstractmethod
-    def encode(self, features: Tensor) -> Encoding: ...
+    def encode(self, features: Tensor) -> Encoding:
+        """From (B, width) features. The audit encodes once, and then calls `predict` many times."""
 
     @abstractmethod
-    def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output: ...
+    def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
+        """The label, with the intervention's values in place of the concepts that it names."""
 
     @abstractmethod
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
@@ -181,6 +186,10 @@ class ConceptModel(nn.Module, ABC):
 
     def in_book(self, concepts: Tensor, known: Tensor) -> Tensor | None:
         """(B,) for a model with a book of concept vectors: whether one agrees with a row's known cells."""
+        return None
+
+    def book_tables(self, encoding: Encoding) -> BookTables | None:
+        """For a model with a book: the tables from which the report repeats `predict` in a browser."""
         return None
 
     def prepare_kernels(self, device: torch.device) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,7 +18,8 @@ Weighting = Literal["none", "balanced"] | tuple[float, ...]
 
 def all_known_on_cpu(batch: Batch) -> bool:
     """Whether masking can be skipped. On a GPU, finding out would cost more than it saves."""
-    return batch.known.is_cpu and bool(batch.known.numpy().all())
+    known = batch.known
+    return known.is_cpu and np.count_nonzero(known.numpy()) == known.numel()  # quicker than `all`
 
 
 class Criterion(nn.Module):
@@ -45,8 +47,8 @@ class Criterion(nn.Module):
         if concept_weights == "balanced":
             rate = torch.tensor(task.concept_mean)
             positive = torch.where(self.space.binary & (rate > 0) & (rate < 1), (1 - rate) / rate, 1.0)
-            for one in (one for one in task.attributes if one.values):
-                positive[one.columns] = (1 / (len(one.columns) * rate[one.columns])).nan_to_num(posinf=1)
+            for columns in task.categorical_columns:
+                positive[columns] = (1 / (len(columns) * rate[columns])).nan_to_num(posinf=1)
         per_concept = _listed(concept_weights, task.concepts, "train.concept_weights")
         self.register_buffer("class_weights", per_class, persistent=False)
         self.register_buffer("concept_weights", per_concept, persistent=False)
@@ -57,7 +59,7 @@ class Criterion(nn.Module):
         total = functional.cross_entropy(
             logits, batch.label, self.class_weights, ignore_index=UNLABELLED, reduction="sum"
         )
-        return total / len(logits)
+        return total / logits.shape[0]
 
     def concepts(self, logits: Tensor, batch: Batch) -> Tensor:
         if self.plain and all_known_on_cpu(batch):

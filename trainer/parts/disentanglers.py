@@ -22,6 +22,8 @@ RESIDUAL_FLOOR = 1e-10
 
 
 class DisentanglerConfig(Frozen):
+    """The keys under `model.disentangler`."""
+
     name: Literal["none", "iternorm", "decorrelation", "club", "hsic"] = Field(
         "none", description="How concepts are kept out of the side channel."
     )

@@ -75,7 +75,9 @@ class FittedHead(nn.Module):
     def _dense(self, inputs: Tensor, label: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         centre, total = counts @ inputs / counts.sum(), counts.sum()
         inputs = inputs - centre
-        weight, bias = (torch.zeros_like(one, dtype=torch.float64).requires_grad_() for one in self.buffers())
+        weight, bias = (
+            torch.zeros_like(buffer, dtype=torch.float64).requires_grad_() for buffer in self.buffers()
+        )
 
         def loss() -> Tensor:
             errors = functional.cross_entropy(torch.addmm(bias, inputs, weight.T), label, reduction="none")

@@ -43,10 +43,12 @@ class Standardizer(nn.Module):
         self.register_buffer("variance", torch.ones(width))
 
     def forward(self, values: Tensor) -> Tensor:
-        by_batch = self.training and not self.fixed
-        if not (by_batch and (batch := global_batch()).distributed):
+        if self.fixed or not self.training:
+            # What functional.batch_norm calls. Its checks concern training, and show in a step on features.
+            return torch.batch_norm(values, None, None, self.mean, self.variance, False, 0, self.floor, False)
+        if not (batch := global_batch()).distributed:
             return functional.batch_norm(
-                values, self.mean, self.variance, training=by_batch, momentum=MOMENTUM, eps=self.floor
+                values, self.mean, self.variance, training=True, momentum=MOMENTUM, eps=self.floor
             )
         count, (mean, variance) = batch.count(values), batch.moments(values)
         self.mean.lerp_(mean.detach(), MOMENTUM)

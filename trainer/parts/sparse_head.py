@@ -17,6 +17,8 @@ NEGLIGIBLE_CURVATURE = 0.01  # as a share of the largest: such samples do not gu
 
 
 class Sparsity(NamedTuple):
+    """How many concepts a class reads on average, and whether the elastic net's choice may be exchanged."""
+
     per_class: int
     exchanges: bool = False
 
@@ -40,10 +42,10 @@ def _exchanged(problem: Problem, solution: Tensor, penalty: Tensor) -> Tensor:
     for _ in range(MOST_SWEEPS):
         for label, row in enumerate(solution):
             logits[:, label] = -torch.inf
-            one = _OneClass(problem, penalty, logits.logsumexp(1), (problem.label == label).double())
+            regression = _OneClass(problem, penalty, logits.logsumexp(1), (problem.label == label).double())
             used = torch.cat([row[:-1].nonzero()[:, 0], row.new_tensor([len(row) - 1], dtype=torch.long)])
-            best = one.refit(used, row[used].double())
-            best = min(best, one.refit(*one.exchange(best)), key=lambda fit: fit.loss)
+            best = regression.refit(used, row[used].double())
+            best = min(best, regression.refit(*regression.exchange(best)), key=lambda fit: fit.loss)
             row.zero_()[best.used] = best.weights.to(row.dtype)
             logits[:, label] = problem.inputs[:, best.used].double() @ best.weights
     return solution
@@ -132,9 +134,9 @@ def exchange_gains(rows: Tensor, diagonal: Tensor, linear: Tensor, used: Tensor)
     `rows` are H's used ones, `diagonal` is its diagonal, and `linear` is b.
     """
     inverse = torch.linalg.inv(rows[:, used])
-    weights, explained, own = inverse @ linear[used], inverse @ rows, inverse.diagonal()[:, None]
+    weights, explained, pivots = inverse @ linear[used], inverse @ rows, inverse.diagonal()[:, None]
     # Each column's slope and curvature once the place is given up, and the other weights have followed.
-    slope = linear - weights @ rows + explained * weights[:, None] / own
-    curvature = diagonal - (rows * explained).sum(0) + explained.square() / own
-    gains = (slope.square() / curvature - weights[:, None].square() / own) / 2
+    slope = linear - weights @ rows + explained * weights[:, None] / pivots
+    curvature = diagonal - (rows * explained).sum(0) + explained.square() / pivots
+    gains = (slope.square() / curvature - weights[:, None].square() / pivots) / 2
     return gains.index_fill_(1, used, -torch.inf)

@@ -11,13 +11,17 @@ _NEVER = -1e30  # a logit; minus infinity would give NaN where a concept has no 
 
 
 class Task(Frozen):
-    """Names, and the training split's statistics that scaling and trivial baselines need."""
+    """The K concepts and the classes that a model predicts, in the order of its outputs.
+
+    A model takes its sizes from them. The statistics are the training split's; scaling, loss weights and
+    trivial baselines need them.
+    """
 
     concepts: tuple[Concept, ...]
     classes: tuple[str, ...]
     concept_mean: tuple[float, ...]  # over known values; a binary concept's positive rate
     concept_std: tuple[float, ...]
-    class_counts: tuple[int, ...]
+    class_counts: tuple[int, ...]  # how many samples each class has
     known_share: float = 1.0  # of the concept cells
     categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
     labelled_by: str | None = None  # the model that scored them, if they are phrases
@@ -27,6 +31,11 @@ class Task(Frozen):
     def attributes(self) -> list[Attribute]:
         """The concepts, with each categorical one as one."""
         return attributes(self.concepts, self.categorical)
+
+    @property
+    def categorical_columns(self) -> list[list[int]]:
+        """For each categorical concept, the places of its values among `concepts`."""
+        return [attribute.columns for attribute in self.attributes if attribute.values]
 
 
 class ConceptSpace(nn.Module):
@@ -62,19 +71,21 @@ class ConceptSpace(nn.Module):
         self.register_buffer("yes_or_no", binary & ~exclusive, persistent=False)
         for kind in ("graded", "continuous"):
             self.register_buffer(
-                kind, torch.tensor([one.kind == kind for one in task.concepts]), persistent=False
+                kind, torch.tensor([concept.kind == kind for concept in task.concepts]), persistent=False
             )
         self.register_buffer("offset", torch.where(binary, 0.0, mean), persistent=False)
         self.register_buffer("scale", torch.where(binary | (std == 0), 1.0, std), persistent=False)
-        if groups := [one.columns for one in task.attributes if one.values]:
+        if groups := task.categorical_columns:
             widest = max(map(len, groups))
             places = {
-                column: row * widest + at for row, own in enumerate(groups) for at, column in enumerate(own)
+                column: row * widest + place
+                for row, columns in enumerate(groups)
+                for place, column in enumerate(columns)
             }
             layout = {
                 "categorical": [column in places for column in range(self.count)],
-                "members": [own + own[:1] * (widest - len(own)) for own in groups],
-                "padding": [[at >= len(own) for at in range(widest)] for own in groups],
+                "members": [columns + columns[:1] * (widest - len(columns)) for columns in groups],
+                "padding": [[place >= len(columns) for place in range(widest)] for columns in groups],
                 "places": [places.get(column, 0) for column in range(self.count)],
             }
             for name, values in layout.items():

@@ -23,7 +23,6 @@ from conceptry.trainer.evaluation.encoded import EncodedSplit, encode_batches, e
 from conceptry.trainer.evaluation.evaluate import run_shards
 from conceptry.trainer.evaluation.saliency import by_attention, concept_maps, likeliest
 from conceptry.trainer.metrics.statistics import Array, seeded_rows
-from conceptry.trainer.models.codebook import Codebook
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.contract import Encoding, Intervention
 from conceptry.trainer.report.sources import Run
@@ -42,6 +41,8 @@ TRIALS, TOLERANCE = 24, 1e-3  # random interventions, and the largest error in a
 
 @dataclass
 class Examples:
+    """What the page of examples shows for one run, with notes on whatever it cannot show."""
+
     gallery: dict[str, Any] | None = None
     maps: dict[str, Array] = field(default_factory=dict)  # a title, and (N, 2) points
     mapped_classes: list[str] = field(default_factory=list)  # (N,)
@@ -90,12 +91,14 @@ def _add_maps(examples: list[dict[str, Any]], network: Network, images: Split) -
         maps, columns, _ = concept_maps(network, next(batches).inputs.to(network.device), choose)
     scaled = (100 * maps / maps.abs().amax((2, 3), keepdim=True)).nan_to_num().round().int().tolist()
     sizes = images.records[["height", "width"]].tolist()
-    for example, own, places, (height, width) in zip(examples, scaled, columns.tolist(), sizes, strict=True):
+    for example, grids, places, (height, width) in zip(
+        examples, scaled, columns.tolist(), sizes, strict=True
+    ):
         box, side = centre_box(height, width, preprocessing), preprocessing.image_size
         if preprocessing.resize == "pad":
             box = Box((height - side) // 2, (width - side) // 2, side, side)
         example["box"] = [box.top / height, box.left / width, box.height / height, box.width / width]
-        example["maps"] = dict(zip(map(str, places), own, strict=True))
+        example["maps"] = dict(zip(map(str, places), grids, strict=True))
 
 
 def _mapped_rows(labels: Tensor) -> Tensor:
@@ -142,12 +145,12 @@ def affine_head(network: Network, encoding: Encoding) -> AffineHead | None:
     base = network.predict(encoding).label_logits.double()
     singles = torch.eye(space.count, dtype=torch.bool, device=device)
     at_low, at_high = (
-        torch.stack([logits(one, ends) for one in singles], 1) for ends in (lows, lows + space.scale)
+        torch.stack([logits(single, ends) for single in singles], 1) for ends in (lows, lows + space.scale)
     )
     if space.has_categorical:  # a value is switched on as a whole, so its slope starts from the prediction
         at_low = torch.where(space.categorical[:, None], base[:, None], at_low)
         chosen_alone = torch.stack(
-            [logits(space.touched(one), one.float().expand_as(lows)) for one in singles], 1
+            [logits(space.touched(single), single.float().expand_as(lows)) for single in singles], 1
         )
         at_high = torch.where(space.categorical[:, None], chosen_alone, at_high)
     slopes = (at_high - at_low) / space.scale[:, None]
@@ -174,10 +177,9 @@ def gallery(
     encoding = drawn.encoding(rows, rows, network.device)
     model, logits = network.model, network.predict(encoding).label_logits
     tables = head = None
-    if isinstance(model, Codebook) and model.concepts.all_binary and model.concepts.count <= MOST_REPLAYED:
-        tables = model.tables(encoding)
-    elif model.concepts.count <= MOST_REPLAYED:
-        head = affine_head(network, encoding)
+    if model.concepts.count <= MOST_REPLAYED:
+        tables = model.book_tables(encoding)
+        head = None if tables else affine_head(network, encoding)
     values = network.model.concept_values(encoding.concept_logits)
     examples = [
         {
@@ -191,7 +193,7 @@ def gallery(
         }
         for place, (row, sample) in enumerate(zip(rows.tolist(), ids[rows].tolist(), strict=True))
     ]
-    for name, table in tables[1].items() if tables else ():
+    for name, table in tables.of_samples.items() if tables else ():
         for example, row in zip(examples, table, strict=True):
             example[name] = _packed(row)
     slopes = []
@@ -203,10 +205,10 @@ def gallery(
         slopes = list(map(_packed, head.slopes.mean(0)[None] if spread.abs().max() < 1e-4 else head.slopes))
     return {
         "classes": task.classes,
-        "concepts": [one._asdict() for one in task.attributes],
+        "concepts": [attribute._asdict() for attribute in task.attributes],
         "examples": examples,
         "slopes": slopes,  # none if the head is not affine, one for all, or one for each example
-        "codebook": tables and {name: _packed(table) for name, table in tables[0].items()},
+        "codebook": tables and {name: _packed(table) for name, table in tables.of_model.items()},
         "too_many": model.concepts.count > MOST_REPLAYED,
         "ignores_concepts": head is not None and not head.slopes.any(),
     }, rows

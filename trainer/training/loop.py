@@ -1,5 +1,6 @@
 """The training loop: steps, validation, checkpoints, and the ways to stop."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -30,13 +31,19 @@ ValidationHook = Callable[[int, Figures], bool | None]
 
 @dataclass(frozen=True)
 class Outputs:
-    """Rank 0's."""
+    """Where a run writes its curves and checkpoints. Only rank 0 has them."""
 
     logger: TrainingLogger
     checkpoints: CheckpointWriter
 
 
 class Loop:
+    """Takes a run from `start`, or from step 0, to its last step. Every rank runs one.
+
+    The engine takes each step; the loop decides when to log, validate, save and stop. `state` is the
+    position that a checkpoint stores, and `best` holds, on rank 0, the weights that validation has chosen.
+    """
+
     def __init__(
         self, setup: RunSetup, engine: Engine, outputs: Outputs | None, start: Checkpoint | None
     ) -> None:
@@ -54,6 +61,7 @@ class Loop:
         self.stop_vote: Callable[[], bool] = lambda: False
 
     def run(self, stop: threading.Event, on_validation: ValidationHook | None) -> None:
+        """Returns at the last step, or when validation ends the run. `stop` makes it save and raise."""
         config, setup, meter = self.config, self.setup, self.meter
         if self._out_of_patience():
             return
@@ -221,7 +229,9 @@ class LossMeter:
         if not (finite := terms.isfinite()).all():
             row = int((~finite).any(1).nonzero()[0])
             bad = [
-                f"'{name}' is {float(terms[row, at])}" for at, name in enumerate(names) if not finite[row, at]
+                f"'{name}' is {value}"
+                for name, value in zip(names, terms[row].tolist(), strict=True)
+                if not math.isfinite(value)
             ]
             raise Diverged(f"At step {step - len(terms) + row + 1} the loss term {', '.join(bad)}.")
         means = dict(zip(names, terms.mean(0).tolist(), strict=True))

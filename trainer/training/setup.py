@@ -3,9 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -16,7 +16,7 @@ from conceptry.shards.loading.order import steps_per_epoch
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.backbones.backbone import Backbone, has_batch_norm
 from conceptry.trainer.config.schema import Config, TrainConfig
-from conceptry.trainer.distributed.batch_norm import Groups, group_batch_norms
+from conceptry.trainer.distributed.batch_norm import Groups, group_batch_norms, refuse_single_values
 from conceptry.trainer.distributed.rank_batch import key_dropout_by_sample
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.encoded import encode_split
@@ -35,8 +35,10 @@ from conceptry.trainer.runs.data import (
     training_annotations,
 )
 from conceptry.trainer.runs.splits import as_trained, in_fold, seeded_share
-from conceptry.trainer.training.engine import Engine, TrainingLoss
+from conceptry.trainer.runs.trained import Unseen, without_trained
+from conceptry.trainer.training.engine import Engine
 from conceptry.trainer.training.idle import refuse_idle_keys
+from conceptry.trainer.training.loss import TrainingLoss
 from conceptry.trainer.training.transfer import start_from
 from conceptry.utils.errors import UserError
 
@@ -55,6 +57,12 @@ class RunSetup:
     loader_options: LoaderOptions
     steps_per_epoch: int
     annotated: ShardSet  # with the concepts that `data.concept_share` hides from training
+    # For each split but `train`, the samples that are scored. `scoring_only` fills it in.
+    unseen: Mapping[str, Unseen] = field(default_factory=dict)
+
+    def scoring_only(self, unseen: dict[str, Unseen]) -> "RunSetup":
+        """Without the samples of other splits that are training images too."""
+        return replace(self, shards=without_trained(self.shards, unseen), unseen=unseen)
 
     @cached_property
     def reference(self) -> Reference:
@@ -224,6 +232,8 @@ def _set_up_batch_norm(backbone: Backbone, train: TrainConfig, ranks: Ranks) -> 
                 *(size, ranks.world, config.batch_norm_group),
                 config.batch_norm_group * ranks.world * train.accumulation,
             )
+    elif config.batch_norm == "local" and len(range(size)[ranks.share(size)]) == 1:
+        refuse_single_values(backbone.body)
 
 
 def build_engine(config: Config, ranks: Ranks, network: Network) -> Engine:

@@ -2,17 +2,26 @@
 
 import logging
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from conceptry.shards.format.source import Concept
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import build_model, short_model_name
+from conceptry.trainer.parts.task import Task
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
-Layout = tuple[int, int, int]  # a dimension's entries for each concept, for each class, and besides
+
+
+class Layout(NamedTuple):
+    """How many entries one dimension of a tensor has for each concept, for each class, and besides."""
+
+    per_concept: int
+    per_class: int
+    besides: int  # below 0 where there is an entry for each pair or group of concepts
 
 
 def start_from(run: str, config: NetworkConfig) -> Network:
@@ -32,12 +41,7 @@ def start_from(run: str, config: NetworkConfig) -> Network:
             network.backbone.load_state_dict(trained.backbone.state_dict())
     except RuntimeError as error:
         raise UserError(f"The backbone of train.init_from={run} does not fit this image size.") from error
-    if (
-        len(
-            {(short_model_name(one.model.name), getattr(one.model, "form", None)) for one in (before, config)}
-        )
-        > 1
-    ):
+    if _model_kind(trained) != _model_kind(network):
         log.info(
             "Starting from the backbone of %s. Its model, %s, is another, so this one is new.",
             run,
@@ -45,7 +49,7 @@ def start_from(run: str, config: NetworkConfig) -> Network:
         )
         return network
     news = {
-        "concepts": [one.name for one in config.task.concepts if one not in before.task.concepts],
+        "concepts": [concept.name for concept in config.task.concepts if concept not in before.task.concepts],
         "classes": [name for name in config.task.classes if name not in before.task.classes],
         "layers": _copy_by_name(trained, network),
     }
@@ -56,6 +60,10 @@ def start_from(run: str, config: NetworkConfig) -> Network:
     ]
     log.info("Starting from %s.%s", run, "".join(said) or " Nothing is new.")
     return network
+
+
+def _model_kind(network: Network) -> tuple[str, str]:
+    return short_model_name(network.config.model.name), type(network.model).__name__
 
 
 def _inputs(config: NetworkConfig) -> tuple[object, ...]:
@@ -73,35 +81,33 @@ def _described(config: NetworkConfig) -> str:
 @torch.no_grad()
 def _copy_by_name(trained: Network, network: Network) -> list[str]:
     """Returns the tensors that stay new, because the config has changed their shape."""
-    old, new = trained.model.state_dict(), network.model.state_dict()
-    tasks = trained.config.task, network.config.task
-    same = (tasks[0].concepts, tasks[0].classes) == (tasks[1].concepts, tasks[1].classes)
-    layouts, fresh = (_layouts(trained), _layouts(network)), []
-    refitted = network.model.sized_by_annotations
-    if same and refitted:
-        network.model.load_state_dict({name: old[name] for name in refitted}, strict=False)
-    for name, target in new.items():
+    old_tensors, old_task, old_layouts = trained.model.state_dict(), trained.config.task, _layouts(trained)
+    model, task, layouts = network.model, network.config.task, _layouts(network)
+    same_task = (old_task.concepts, old_task.classes) == (task.concepts, task.classes)
+    targets, refitted, fresh = model.state_dict(), model.sized_by_annotations, []
+    if same_task and refitted:
+        model.load_state_dict({name: old_tensors[name] for name in refitted}, strict=False)
+    for name, target in targets.items():
         if name in refitted:
             continue
+        submodule = name.partition(".")[0]
         # A disentangler's inputs interleave concepts and side channel, and it relearns quickly.
-        # Nor can entries be matched where there is one for each pair or group of concepts.
-        unmatched = name.startswith("disentangler.") or any(besides < 0 for *_, besides in layouts[1][name])
-        if layouts[0].get(name) != layouts[1][name] or (unmatched and not same):
+        unmatched = submodule == "disentangler" or any(layout.besides < 0 for layout in layouts[name])
+        if old_layouts.get(name) != layouts[name] or (unmatched and not same_task):
             fresh.append(name)
             continue
-        if same:
-            target.copy_(old[name])
+        if same_task:
+            target.copy_(old_tensors[name])
             continue
-        blocks = 2 if name.startswith("embedding_layer.") and network.config.model.name == "probcbm" else 1
-        sources, places = [], []
-        for layout in layouts[1][name]:
-            then, now = (_entries(layout, task.concepts, task.classes, blocks) for task in tasks)
+        blocks, sources, places = model.concept_blocks.get(submodule, 1), [], []
+        for layout in layouts[name]:
+            then, now = _entries(layout, old_task, blocks), _entries(layout, task, blocks)
             shared = [entry for entry in now if entry in then]
             sources.append(torch.tensor([then[entry] for entry in shared], dtype=torch.long))
             places.append(torch.tensor([now[entry] for entry in shared], dtype=torch.long))
-        if name.endswith("weight") and target.ndim == 2 and layouts[1][name][1][0]:
+        if name.endswith("weight") and target.ndim == 2 and layouts[name][1].per_concept:
             target[places[0]] = 0  # so that a new concept starts with no effect on what was learnt
-        target[_grid(places)] = old[name][_grid(sources)]
+        target[_grid(places)] = old_tensors[name][_grid(sources)]
     return fresh
 
 
@@ -110,7 +116,7 @@ def _grid(indices: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 
 
 def _layouts(network: Network) -> dict[str, list[Layout]]:
-    """Found by building the model with one concept more, and with one class more."""
+    """For each dimension of each tensor. Found by building the model with a concept more, and a class."""
     config, task = network.config, network.config.task
     concept: dict[str, object] = {"concepts": (*task.concepts, Concept(name="", group=""))}
     concept |= {key: (*getattr(task, key), 0.5) for key in ("concept_mean", "concept_std")}
@@ -122,28 +128,26 @@ def _layouts(network: Network) -> dict[str, list[Layout]]:
             ).state_dict()
             for more in (concept, label)
         )
+
+    def layout(size: int, with_concept: int, with_class: int) -> Layout:
+        per_concept, per_class = with_concept - size, with_class - size
+        besides = size - per_concept * len(task.concepts) - per_class * len(task.classes)
+        return Layout(per_concept, per_class, besides)
+
     return {
-        name: [
-            (
-                one - size,
-                other - size,
-                size - (one - size) * len(task.concepts) - (other - size) * len(task.classes),
-            )
-            for size, one, other in zip(
-                tensor.shape, more_concepts[name].shape, more_classes[name].shape, strict=True
-            )
-        ]
+        name: list(map(layout, tensor.shape, more_concepts[name].shape, more_classes[name].shape))
         for name, tensor in network.model.state_dict().items()
     }
 
 
-def _entries(
-    layout: Layout, concepts: Sequence[Concept], classes: Sequence[str], blocks: int
-) -> dict[Hashable, int]:
-    """Each entry's position: the concepts' come first, in order. ProbCBM has two such `blocks`."""
-    for_concept, for_class, besides = layout
+def _entries(layout: Layout, task: Task, blocks: int) -> dict[Hashable, int]:
+    """Each entry's position: first the concepts', in `blocks` that each list them all; then the classes'."""
     entries: list[Hashable] = [
-        (block, one, at) for block in range(blocks) for one in concepts for at in range(for_concept // blocks)
+        (block, concept, index)
+        for block in range(blocks)
+        for concept in task.concepts
+        for index in range(layout.per_concept // blocks)
     ]
-    entries += [*((name, at) for name in classes for at in range(for_class)), *range(besides)]
+    entries += [(name, index) for name in task.classes for index in range(layout.per_class)]
+    entries += range(layout.besides)
     return {entry: position for position, entry in enumerate(entries)}

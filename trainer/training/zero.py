@@ -39,6 +39,8 @@ def deepspeed_config(config: TrainConfig) -> dict[str, Any]:
 
 
 class ZeroEngine(Engine):
+    """Has DeepSpeed take the steps, and gathers its shares of the state into whole tensors."""
+
     def _prepare(self) -> nn.Module:
         ranks, config = self.ranks, self.config
         self.deepspeed = deepspeed = import_deepspeed(ranks.device)
@@ -71,10 +73,10 @@ class ZeroEngine(Engine):
 
     def _accumulate(self, batch: Batch, step: int, index: int, head_only: bool) -> Tensor:
         engine: Any = self.module
-        total, terms = engine(batch, step, index, head_only)
-        engine.backward(total)
+        terms, weights = engine(batch, step, index, head_only)
+        engine.backward(terms.dot(weights))
         engine.step()  # counts micro-batches, and clips and updates after the last
-        return terms
+        return terms.detach()
 
     def _update(self) -> None:
         pass
@@ -90,14 +92,16 @@ class ZeroEngine(Engine):
                 value = state[f"{name}/{key}"].flatten()
                 # ZeRO-3 pads each tensor to a multiple of the ranks, but its setter does not.
                 if self.config.strategy == "zero3":
-                    self.deepspeed.utils.safe_set_local_optimizer_state(parameter, self._own_part(value), key)
+                    self.deepspeed.utils.safe_set_local_optimizer_state(
+                        parameter, self._rank_part(value), key
+                    )
                 else:
                     self.deepspeed.utils.safe_set_full_optimizer_state(parameter, value, key)
         for partition in self.optimizer.state.values():
             if "step" in partition:
                 partition["step"].fill_(step)
 
-    def _own_part(self, flat: Tensor) -> Tensor:
+    def _rank_part(self, flat: Tensor) -> Tensor:
         world = self.ranks.world
         return nn.functional.pad(flat, (0, -len(flat) % world)).view(world, -1)[self.ranks.rank]
 
