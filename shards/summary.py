@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 
-from conceptry.shards.format.attributes import attributes, exclusive_groups
+from conceptry.shards.format.attributes import Attribute, attributes, exclusive_groups
 from conceptry.shards.format.manifest import Annotator
 from conceptry.shards.format.source import UNLABELLED
 from conceptry.shards.reader import ShardSet, Split
@@ -39,15 +40,10 @@ def summarise(shards: ShardSet) -> dict[str, Any]:
         "concepts": [concept.name for concept in manifest.concepts],
         "concept_statistics": statistics,
         "attributes": [
-            {"name": one.name, "kind": one.kind}
-            | {
-                "values": {
-                    value: statistics[at]["mean"] for value, at in zip(one.values, one.columns, strict=False)
-                }
-            }
-            | {key: statistics[one.columns[0]][key] for key in ("positive_rate", "mean") if not one.values}
-            | {"unknown_rates": {name: float(rates[one.columns[0]]) for name, rates in unknown.items()}}
-            for one in attributes(manifest.concepts, exclusive_groups(manifest.concepts, splits.values()))
+            _attribute_summary(attribute, statistics, unknown)
+            for attribute in attributes(
+                manifest.concepts, exclusive_groups(manifest.concepts, splits.values())
+            )
         ],
         "unlabelled": {name: int((split.labels == UNLABELLED).sum()) for name, split in splits.items()},
         "unknown_rates": {
@@ -57,6 +53,21 @@ def summarise(shards: ShardSet) -> dict[str, Any]:
             key: len({text for split in splits.values() for text in split.columns[key]})
             for key in manifest.columns
         },
+    }
+
+
+def _attribute_summary(
+    attribute: Attribute, statistics: list[dict[str, Any]], unknown: dict[str, NDArray[np.float64]]
+) -> dict[str, Any]:
+    """A categorical one has the share of each value, and any other its positive rate and mean."""
+    first = attribute.columns[0]
+    shares = [statistics[column]["mean"] for column in attribute.columns]
+    return {
+        "name": attribute.name,
+        "kind": attribute.kind,
+        "values": dict(zip(attribute.values, shares, strict=False)),
+        **{key: statistics[first][key] for key in ("positive_rate", "mean") if not attribute.values},
+        "unknown_rates": {split: float(rates[first]) for split, rates in unknown.items()},
     }
 
 
@@ -123,9 +134,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         print_annotation(Annotator.model_validate(summary["annotator"]))
     for row in summary["attributes"]:
         if row["values"]:
-            console.print(
-                f"{row['name']}: {', '.join(f'{v} {share:.1%}' for v, share in row['values'].items())}"
-            )
+            shares = ", ".join(f"{value} {share:.1%}" for value, share in row["values"].items())
+            console.print(f"{row['name']}: {shares}")
 
 
 def print_annotation(annotator: Annotator, most_dropped: int | None = None) -> None:
@@ -138,7 +148,9 @@ def print_annotation(annotator: Annotator, most_dropped: int | None = None) -> N
             console.print("  ... `conceptry inspect` lists the rest.")
     if annotator.agreement:
         table = figure_table("agreement with your labels", "images", "present", "AUROC", "accuracy")
-        for name, one in annotator.agreement.items():
-            accuracy = "not calibrated" if one.accuracy is None else figure(one.accuracy)
-            table.add_row(name, f"{one.samples:,}", f"{one.positives:,}", figure(one.auroc), accuracy)
+        for name, agreement in annotator.agreement.items():
+            accuracy = "not calibrated" if agreement.accuracy is None else figure(agreement.accuracy)
+            table.add_row(
+                name, f"{agreement.samples:,}", f"{agreement.positives:,}", figure(agreement.auroc), accuracy
+            )
         console.print(table)

@@ -34,6 +34,7 @@ _LOG_SECONDS = 15
 # A launcher ends the job when its first rank exits. Waiting this long lets the rank that knows most speak.
 SECONDS_FOR_RANK_0, SECONDS_FOR_A_SLOW_START = 5, 40
 _OUT_OF_MEMORY = "Lower the batch size, or raise train.accumulation."
+# gloo raises a bare RuntimeError for a lost peer, also out of `backward`, so its words are the only sign.
 _LOST_RANK = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
@@ -122,7 +123,8 @@ def reported_once() -> Iterator[None]:
         print(scrubbed(f"conceptry: {where}{error}"), file=sys.stderr)
         sys.exit(EXIT_MISTAKE if isinstance(error, UserError) else EXIT_FAILED)
     except RuntimeError as error:
-        if type(error).__name__ == "OutOfMemoryError":  # torch's, which this module must not import
+        torch = sys.modules.get("torch")  # this module must not import it
+        if torch and isinstance(error, torch.OutOfMemoryError):
             print(f"conceptry: {str(error).partition('. GPU')[0]}. {_OUT_OF_MEMORY}", file=sys.stderr)
             sys.exit(EXIT_MISTAKE)
         if launch.world == 1 or not any(phrase in str(error) for phrase in _LOST_RANK):

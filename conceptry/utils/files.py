@@ -1,13 +1,10 @@
 """Files that are either whole or absent, locks on them, and JSON with a format version."""
 
-import csv
 import errno
-import io
 import json
 import os
 import secrets
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -114,25 +111,3 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "conceptry")
     return Path(os.environ.get("CONCEPTRY_CACHE") or default).expanduser().absolute()
-
-
-def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    """An apostrophe keeps a spreadsheet from running text that starts like a formula."""
-
-    def escaped(cell: object) -> object:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
-
-    text = io.StringIO()
-    csv.writer(text).writerows(map(escaped, row) for row in rows)
-    return text.getvalue()
-
-
-def distinct_names(headings: Iterable[str]) -> list[str]:
-    """Numbers a repeated one: a user's concept may be called `label`."""
-    seen: Counter[str] = Counter()
-    names = []
-    for heading in headings:
-        seen[heading] += 1
-        names.append(heading if seen[heading] == 1 else f"{heading} ({seen[heading]})")
-    return names

@@ -22,6 +22,8 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place among the ranks of its job."""
+
     rank: int = 0
     world: int = 1
     local_rank: int = 0

@@ -1,6 +1,5 @@
 """Seeded, stratified splits and folds that never divide a group."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -21,12 +20,6 @@ def draw_folds(labels: Sequence[int], count: int, seed: int, groups: Sequence[Ha
         for position in unit:
             folds[position] = fold
     return folds
-
-
-def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
-    """Puts class 2 before class 10."""
-    parts = re.split(r"([0-9]+)", name)
-    return [(len(p.lstrip("0")), p.lstrip("0")) if at % 2 else (0, p) for at, p in enumerate(parts)], name
 
 
 def draw_splits(
@@ -130,7 +123,7 @@ def _dealing_order(
     # RandomState, because its stream is frozen: a seed gives the same split under any numpy.
     shuffled = [units[position] for position in np.random.RandomState(seed).permutation(len(units))]
     # A group of mixed classes counts towards its rarest one.
-    return sorted(shuffled, key=lambda unit: min((counts[labels[i]], labels[i]) for i in unit))
+    return sorted(shuffled, key=lambda unit: min((counts[labels[member]], labels[member]) for member in unit))
 
 
 def _spare_unit(training: list[list[int]], labels: Sequence[int], split: str) -> list[int]:

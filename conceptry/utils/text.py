@@ -1,9 +1,10 @@
-"""Reads a text file as it was saved, and names a file that is something else."""
+"""Reads a text file as it was saved, or names what else it is; and tidies and orders names."""
 
 import codecs
 import re
 import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 
 from conceptry.utils.errors import UserError
@@ -28,6 +29,15 @@ def tidy(text: str) -> str:
     if text.isascii():
         return text.strip(" \t\r\n\x1a")
     return unicodedata.normalize("NFC", text.translate(_INVISIBLE)).strip()
+
+
+def natural_order(name: str, *, decimals: bool = False) -> tuple[list[str | Decimal], str]:
+    """A sort key that puts class 2 before class 10, and with `decimals` 0.25 before 0.5.
+
+    It numbers the classes, so it must never change. natsort would move accented names and digits such as ².
+    """
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)" if decimals else r"([0-9]+)", name)
+    return [Decimal(part) if position % 2 else part for position, part in enumerate(parts)], name
 
 
 def first_bytes(path: Path, count: int = 4096) -> bytes:

@@ -187,6 +187,7 @@ def upright(image: Image.Image) -> Pixels:
 
 
 def turned(image: Image.Image) -> Image.Image:
+    """Not by `ImageOps.exif_transpose`, which rewrites all the EXIF data, and fails on any odd tag in it."""
     image.load()
     return image if (turn := _turn(image)) is None else image.transpose(turn)
 

@@ -1,6 +1,6 @@
 """Settings that say how an image becomes a model's input. They are part of a run's config."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ MOST_IMAGE_SIZE = 8192
 
 
 class Preprocessing(Frozen):
+    """How any image is brought to the model's square, in training and afterwards."""
+
     image_size: int = Field(224, ge=1, le=MOST_IMAGE_SIZE, description="Side of the square input, in pixels.")
     resize: Literal["crop", "squash", "pad"] = Field(
         "crop",
@@ -18,16 +20,12 @@ class Preprocessing(Frozen):
     )
     crop_fraction: float = Field(1.0, gt=0, le=1, description="Share of the short side that `crop` keeps.")
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
-    reduced_jpeg: bool = True  # as in files that do not say
-
-    def recorded(self) -> dict[str, Any]:
-        """What identifies features. Those of format 1 do not name the last two."""
-        return self.model_dump(exclude={"interpolation", "reduced_jpeg"}) | self.model_dump(
-            include={"interpolation", "reduced_jpeg"}, exclude_defaults=True
-        )
+    reduced_jpeg: bool = False
 
 
 class Augmentation(Frozen):
+    """The random changes to a training image. The defaults change nothing."""
+
     crop_scale: float = Field(
         1.0, gt=0, le=1, description="Smallest share of the area that a random resized crop keeps; 1 is off."
     )

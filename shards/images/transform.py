@@ -18,6 +18,8 @@ _JITTER_VALUES = 1 << 18  # worked on at a time, so that they stay in a CPU's ca
 
 
 class Box(NamedTuple):
+    """A part of an image, in pixels."""
+
     top: int
     left: int
     height: int
@@ -108,8 +110,8 @@ def augment(images: Tensor, augmentation: Augmentation, draws: Draws) -> None:
         factors = torch.from_numpy(1 + augmentation.color_jitter * (2 * draws.colour - 1))
         factors = factors.to(images.device, torch.float32)[:, :, None, None]
         count = max(1, _JITTER_VALUES // images[0].numel())
-        for some, their in zip(images.split(count), factors.split(count), strict=True):
-            _jitter(some, brightness=their[:, :1], saturation=their[:, 1:])
+        for chunk, chunk_factors in zip(images.split(count), factors.split(count), strict=True):
+            _jitter(chunk, brightness=chunk_factors[:, :1], saturation=chunk_factors[:, 1:])
     if reach := round(augmentation.shift * images.shape[-1]):
         _shift(images, reach, torch.from_numpy((draws.shift * (2 * reach + 1)).astype(np.int64)))
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
+    """B samples with K concepts each."""
+
     inputs: Tensor  # (B, 3, S, S) uint8, or float32 with 1.0 as white; or (B, d) float32 features
     concepts: Tensor  # (B, K) float32 in the data's units; 0 where unknown
     known: Tensor  # (B, K) bool

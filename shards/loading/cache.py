@@ -22,6 +22,8 @@ _BLOCK = 4096
 
 
 class ShardCache:
+    """The samples fetched so far, in `folder`, which holds at most `limit` bytes."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
         self._limit = limit

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from conceptry.shards.images.settings import Augmentation, Preprocessing
 from conceptry.shards.loading.batch import Batch
-from conceptry.shards.loading.inputs import ImageInputs, Request
+from conceptry.shards.loading.image_batches import ImageInputs, Request
 from conceptry.shards.loading.order import rank_slice, step_samples
 from conceptry.shards.loading.rows import Rows, feature_rows, shared_array
 from conceptry.shards.reader import Split
@@ -31,6 +31,8 @@ Requests = Callable[[], Iterable[Request]]  # a function, because every worker l
 
 @dataclass(frozen=True)
 class LoaderOptions:
+    """How batches are made, and which rank's share of them is served."""
+
     preprocessing: Preprocessing
     batch_size: int  # over all ranks
     rank: int = 0

@@ -1,41 +1,35 @@
-"""Shards at an fsspec URL. A rank asks for its own samples by byte range, and retries what fails."""
+"""Shards at an fsspec URL. A rank asks for its own samples by byte range."""
 
 import hashlib
 import logging
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
 from conceptry.shards.format.manifest import MANIFEST_NAME, ShardInfo, StoredFile
+from conceptry.shards.loading import retries
 from conceptry.shards.loading.cache import ShardCache
+from conceptry.shards.loading.retries import Mismatch
 from conceptry.shards.loading.store import REMEDY, Span, Store, by_shard
 from conceptry.utils.errors import UserError
-from conceptry.utils.urls import VARIABLE, scrubbed, with_secrets
+from conceptry.utils.urls import scrubbed, with_secrets
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Seconds to wait before each further attempt. A mistyped address should fail soon; a running job should
-# outlast a server's restart.
-OPENING_WAITS = (0.0, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
-READING_WAITS = (*OPENING_WAITS, 4.0, 8.0, 15.0, 30.0)
-_CHECKSUM_ATTEMPTS = 3
 _CONNECTIONS = 8
 _HTTP = ("http://", "https://")
 _REQUEST_BYTES = 1 << 20  # neighbouring samples share a request up to this size
 _SILENT_SECONDS = 30
-_LONGEST_PAUSE = 300  # seconds that a server may ask for
 
-_thread = threading.local()
+_thread = threading.local()  # `abandoned`, in a thread whose request has siblings
 
 
 class _Run(NamedTuple):
@@ -47,11 +41,9 @@ class _Run(NamedTuple):
     spans: list[Span]
 
 
-class _Mismatch(Exception):
-    """The bytes came, but are not the ones written."""
-
-
 class RemoteStore(Store):
+    """A folder at a URL, behind this machine's cache."""
+
     def __init__(self, url: str) -> None:
         self.location = url
         self._cache = ShardCache.from_environment()
@@ -60,32 +52,34 @@ class RemoteStore(Store):
 
     def read_manifest(self) -> bytes | None:
         try:
-            return self._retried(MANIFEST_NAME, self._get, OPENING_WAITS)
+            return self._retried(MANIFEST_NAME, self._get, retries.OPENING_WAITS)
         except FileNotFoundError:
             return None
 
     def read_file(self, file: StoredFile) -> bytes:
+        if (data := self._read_if_intact(file)) is None:
+            raise self.damaged(file)
+        return data
+
+    def is_intact(self, file: StoredFile) -> bool:
+        return self._read_if_intact(file) is not None
+
+    def _read_if_intact(self, file: StoredFile) -> bytes | None:
         def get(name: str) -> bytes:
             data = self._get(name)
             if hashlib.sha256(data).hexdigest() != file.sha256:
                 raise self._wrong(file, len(data), file.size)
             return data
 
-        return self._required(file, get)
-
-    def is_intact(self, file: StoredFile) -> bool:
         try:
-            self.read_file(file)
-        except UserError as error:
-            if isinstance(error.__context__, _Mismatch):
-                return False
-            raise
-        return True
+            return self._required(file, get)
+        except Mismatch:
+            return None
 
     def sizes(self, files: Sequence[StoredFile]) -> list[int | None]:
         def size(file: StoredFile) -> int | None:
             try:
-                found = self._retried(file.name, self._size, READING_WAITS)
+                found = self._retried(file.name, self._size, retries.READING_WAITS)
             except FileNotFoundError:
                 return None
             return file.size if found is None else found  # a server need not say; reading checks every byte
@@ -170,56 +164,39 @@ class RemoteStore(Store):
                 raise self._wrong(run.shard, len(data), run.stop - run.start)
             start = 0 if len(data) == run.shard.size else run.start
             if not all(span.matches(_cut(span, start, data)) for span in run.spans):
-                raise _Mismatch
+                raise Mismatch
             return start, data
 
-        return self._required(run.shard, get)
+        try:
+            return self._required(run.shard, get)
+        except Mismatch:
+            raise self.damaged(run.shard) from None
 
     def _wrong(self, file: StoredFile, received: int, expected: int) -> Exception:
         """A short answer is a dropped connection, unless the file itself has the wrong size."""
         if received != expected and self.sizes([file]) == [file.size]:
             return ConnectionError(f"{received:,} bytes came instead of {expected:,}")
-        return _Mismatch()
+        return Mismatch()
 
     def _required(self, file: StoredFile, get: Callable[[str], Result]) -> Result:
         try:
-            return self._retried(file.name, get, READING_WAITS)
+            return self._retried(file.name, get, retries.READING_WAITS)
         except FileNotFoundError:
             raise UserError(f"{self.where(file.name)} is missing. {REMEDY}") from None
-        except _Mismatch:
-            raise self.damaged(file) from None
 
-    def _retried(self, name: str, attempt: Callable[[str], Result], waits: Sequence[float]) -> Result:
-        mismatches, pause = 0, 0.0
-        reason = "another request failed"
-        abandoned = getattr(_thread, "abandoned", None) or threading.Event()
-        for wait in waits:
-            if abandoned.wait(max(wait, pause)):
-                break
+    def _retried(self, name: str, get: Callable[[str], Result], waits: Sequence[float]) -> Result:
+        def request() -> Result:
             try:
-                return attempt(name)
-            except UserError:
-                raise
-            except _Mismatch:
-                mismatches += 1
-                if mismatches == _CHECKSUM_ATTEMPTS:
+                return get(name)
+            except Exception as error:
+                if self._unsigned or not retries.lacks_credentials(error):
                     raise
-                reason = "it does not match its checksum"
-            except Exception as error:  # each file system has exceptions of its own
-                reason = scrubbed(str(_cause(error))) or type(_cause(error)).__name__
-                if type(_cause(error)).__name__ == "NoCredentialsError" and not self._unsigned:
-                    log.info("There are no AWS credentials, so %s is read as a public bucket.", self.location)
-                    self._unsigned = True
-                elif (pause := _retry_after(_cause(error))) > _LONGEST_PAUSE:
-                    reason += f", and the server asks for a pause of {pause:,.0f} seconds"
-                    break
-                elif _is_final(error):
-                    break
-        signing = f" A password or signature is never stored: give it again, or in {VARIABLE}."
-        raise UserError(
-            f"Cannot read {self.where(name)}: {reason}. Check the address, the network and the credentials."
-            + signing * reason.startswith(("401", "403"))
-        )
+            log.info("There are no AWS credentials, so %s is read as a public bucket.", self.location)
+            self._unsigned = True
+            return get(name)
+
+        abandoned = getattr(_thread, "abandoned", None) or threading.Event()
+        return retries.retried(request, self.where(name), waits, abandoned)
 
     def _get(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         return self._filesystem()[0].cat_file(self._path(name), start=start, end=stop)
@@ -251,35 +228,6 @@ def _connect(url: str, unsigned: bool, process: int) -> tuple[Any, str]:
     except (ImportError, ValueError) as error:
         remedy = " For S3: pip install 'conceptry[s3]'." if url.startswith("s3") else ""
         raise UserError(scrubbed(f"Cannot open {url} ({str(error).rstrip('.')}).{remedy}")) from None
-
-
-def _cause(error: BaseException) -> BaseException:
-    # Asked for a size over HTTP, fsspec calls every failure "not found", and chains the real one.
-    hidden = error.__cause__
-    if isinstance(error, FileNotFoundError) and hidden and not hasattr(hidden, "response"):
-        return hidden
-    return error
-
-
-def _retry_after(error: BaseException) -> float:
-    """The seconds that the server asks for, as a number or as a date."""
-    asked = (getattr(error, "headers", None) or {}).get("Retry-After", "").strip()
-    if date := parsedate_tz(asked):
-        return mktime_tz(date) - time.time()
-    return float(asked) if asked.isdecimal() else 0.0
-
-
-def _is_final(error: Exception) -> bool:
-    """Whether another attempt is pointless. A missing file is raised as FileNotFoundError."""
-    cause = _cause(error)
-    status = getattr(cause, "status", None)
-    if isinstance(cause, FileNotFoundError) or status in (404, 410):
-        raise FileNotFoundError from error
-    if status == 416:  # the range lies past the end of a cut file
-        raise _Mismatch from error
-    if isinstance(status, int) and 400 <= status < 500:
-        return status not in (408, 429)
-    return isinstance(cause, PermissionError) or "Credential" in type(cause).__name__
 
 
 def _cut(span: Span, start: int, data: bytes) -> bytes:

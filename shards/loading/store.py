@@ -28,6 +28,8 @@ class Span(NamedTuple):
 
 
 class Store(ABC):
+    """The files of one folder of shards, at `location`."""
+
     location: str
 
     @abstractmethod
@@ -56,6 +58,8 @@ class Store(ABC):
 
 
 class LocalStore(Store):
+    """A folder on a disk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.location = str(folder)

@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from conceptry.shards.format.source import Source
-from conceptry.shards.sources.columns import TableOptions
 from conceptry.shards.sources.files.layout import is_image, list_images, subfolders
-from conceptry.shards.sources.labelled import Entry, assemble, class_key
-from conceptry.shards.sources.split_names import mentioned, split_named
+from conceptry.shards.sources.labels.assembly import assemble
+from conceptry.shards.sources.labels.classes import class_key
+from conceptry.shards.sources.labels.entries import Entry
+from conceptry.shards.sources.labels.split_names import mentioned, split_named
 from conceptry.shards.tables.concepts import ConceptColumns
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
-from conceptry.utils.splits import natural_order
-from conceptry.utils.text import tidy
+from conceptry.utils.text import natural_order, tidy
 
 log = logging.getLogger(__name__)
 ClassFolder = tuple[Path, str | None]  # with its split
@@ -110,7 +111,7 @@ def _check_levels(
     """Asks if what would be the classes looks like splits, or like parts that each hold the classes."""
     if any(split for _, split in folders):
         return
-    named = [name for name in classes if split_named(name) or all(map(mentioned, classes))]
+    named = classes if all(map(mentioned, classes)) else list(filter(split_named, classes))
     if len({mentioned(name) for name in named}) > 1 and options.split_names != "ignore":
         raise UserError(
             f"The folders {' and '.join(named)} of {root} are named as splits, but hold no class folders. "
@@ -119,7 +120,11 @@ def _check_levels(
         )
     inner = [{place.name for place in subfolders(folder)} for folder, _ in folders]
     common = sorted(name for name in set.intersection(*filter(None, inner), set().union(*inner)))
-    if options.subfolders is None and sum(map(bool, inner)) > 1 and sum(not mentioned(n) for n in common) > 1:
+    if (
+        options.subfolders is None
+        and sum(map(bool, inner)) > 1
+        and sum(not mentioned(name) for name in common) > 1
+    ):
         raise UserError(
             f"Folders of {root}, such as '{classes[0]}' and '{classes[1]}', each hold '{common[0]}' and "
             f"'{common[1]}', so either could be the classes. Pass --subfolders class for the inner ones, or "

@@ -9,27 +9,30 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conceptry.shards.format.attributes import attributes, exclusive_groups, value_groups
 from conceptry.shards.format.manifest import Manifest
-from conceptry.shards.format.source import UNLABELLED, Source
+from conceptry.shards.format.source import UNLABELLED, Concept, Source
 from conceptry.shards.format.tars import Payload
 from conceptry.shards.images import pixels
 from conceptry.shards.reader import ShardSet, Split
-from conceptry.shards.sources.changes import Changes
-from conceptry.shards.sources.columns import (
-    TableOptions,
+from conceptry.shards.sources.feature_table import row_names
+from conceptry.shards.sources.files.tables import tables_at
+from conceptry.shards.sources.labels.assembly import assemble
+from conceptry.shards.sources.labels.columns import (
     as_one,
     concept_columns,
     concept_positions,
     kept_columns,
     read_tables,
 )
-from conceptry.shards.sources.labelled import Entry, assemble
-from conceptry.shards.sources.table import row_names, tables_at
-from conceptry.shards.tables.concepts import ConceptColumns, ConceptOptions
+from conceptry.shards.sources.labels.entries import Entry
+from conceptry.shards.sources.relabel_changes import Changes
+from conceptry.shards.tables.concepts import ConceptColumns
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.table import Table, name_key
-from conceptry.shards.writing.writer import EncodedSource
+from conceptry.shards.writing.encoded import EncodedSource
 from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,9 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
     tables = read_tables(tables_at(paths), options)
     of_shards = {name_key(name) for concept in manifest.concepts for name in (concept.name, concept.group)}
     in_table = [
-        n for n in options.drop if name_key(n) not in of_shards or any(t.find(n) is not None for t in tables)
+        name
+        for name in options.drop
+        if name_key(name) not in of_shards or any(part.find(name) is not None for part in tables)
     ]
     table, problems = as_one(tables, replace(options, drop=in_table)), list[str]()
     options = _as_stored(options, table, stored)
@@ -79,7 +84,7 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
         entries.append(entry)
     columns = _merged_concepts(stored, table, given, row_of, options)
     source = assemble(manifest.source, entries, columns, options, problems, manifest.classes)
-    changes, answers = Changes(shards, source), options.concept_options
+    changes = Changes(shards, source)
     written = "split" in map(name_key, options.rename.values()) or any(
         part.find("split") is not None for part in tables
     )
@@ -87,7 +92,7 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
         changes.refuse_moves()
     if label is not None:
         changes.refuse_probabilities(table.path)
-    if not (answers.blank or answers.minus_one == "unknown" or options.label_minus_one == "unlabelled"):
+    if not (options.blank or options.minus_one == "unknown" or options.label_minus_one == "unlabelled"):
         changes.refuse_erasure()
     log.info("%s", "\n".join(changes.lines()))
     return derived(manifest, source)
@@ -104,7 +109,7 @@ def derived(manifest: Manifest, source: Source, **changes: Any) -> EncodedSource
 
 def read_concept_table(stored: Split, path: Path, encoding: str | None = None) -> ConceptColumns:
     """A table's concepts, with a row for each stored sample. What it does not list is unknown."""
-    options = TableOptions(concept_options=ConceptOptions(blank="unknown"), encoding=encoding)
+    options = TableOptions(blank="unknown", encoding=encoding)
     problems: list[str] = []
     table = as_one(read_tables(tables_at(path), options), options)
     row_of, listed = _match(table, stored, problems), concept_columns(table, options)
@@ -117,22 +122,25 @@ def read_concept_table(stored: Split, path: Path, encoding: str | None = None) -
 
 def _as_stored(options: TableOptions, table: Table, stored: Split) -> TableOptions:
     """A few corrected rows cannot tell a concept's kind again, and are no reason to draw splits."""
-    answers, concepts = options.concept_options, stored.manifest.concepts
+    concepts = stored.manifest.concepts
     kinds = {
-        "graded": list(answers.graded),
-        "continuous": list(answers.continuous),
-        "categorical": list(answers.categorical),
+        "graded": list(options.graded),
+        "continuous": list(options.continuous),
+        "categorical": list(options.categorical),
     }
     given = {name_key(name) for names in kinds.values() for name in names}
     for concept in attributes(concepts, list(value_groups(concepts))):
         listed = table.find(concept.name) is not None
         if concept.kind in kinds and listed and name_key(concept.name) not in given:
             kinds[concept.kind].append(concept.name)
-    declared = replace(
-        answers, graded=kinds["graded"], continuous=kinds["continuous"], categorical=kinds["categorical"]
-    )
     drawn = options.val_fraction if table.find("split") is not None else options.val_fraction or 0.0
-    return replace(options, concept_options=declared, val_fraction=drawn)
+    return replace(
+        options,
+        graded=kinds["graded"],
+        continuous=kinds["continuous"],
+        categorical=kinds["categorical"],
+        val_fraction=drawn,
+    )
 
 
 def _match(table: Table, stored: Split, problems: list[str]) -> dict[int, int]:
@@ -146,12 +154,13 @@ def _match(table: Table, stored: Split, problems: list[str]) -> dict[int, int]:
     exact, loose = {name: [at] for at, name in enumerate(stored.names)}, defaultdict(list)
     folded = defaultdict(list)
     for at, name in enumerate(stored.names):
-        folded[_endings(name)[0]].append(at)
-        for ending in _endings(name):
+        endings = _endings(name)
+        folded[endings[0]].append(at)
+        for ending in endings:
             loose[ending].append(at)
     row_of: dict[int, int] = {}
     for row, ((origin, _, fault), cell) in enumerate(zip(table.rows, cells, strict=True)):
-        whole, *shorter, _ = _endings(cell or "?")
+        whole, *shorter, _ = _endings(cell)
         matches = (
             exact.get(cell) or loose.get(whole) or next((folded[end] for end in shorter if end in folded), [])
         )
@@ -167,7 +176,7 @@ def _match(table: Table, stored: Split, problems: list[str]) -> dict[int, int]:
 def _endings(name: str) -> list[str]:
     """From the whole path down to the file's name, and then that without its suffix."""
     path = PurePosixPath(name.replace("\\", "/").casefold())
-    endings = ["/".join(path.parts[start:]) for start in range(len(path.parts))]
+    endings = ["/".join(path.parts[start:]) for start in range(len(path.parts))] or ["?"]  # a blank, or a dot
     return [*endings, path.stem if path.suffix else ""]
 
 
@@ -175,44 +184,62 @@ def _merged_concepts(
     stored: Split, table: Table, new: ConceptColumns | None, row_of: dict[int, int], options: TableOptions
 ) -> ConceptColumns:
     old = np.where(stored.known, stored.concepts, np.float32("nan"))
-    values = {concept: old[:, at] for at, concept in enumerate(stored.manifest.concepts)}
     dropped = set(map(name_key, options.drop))
-    values = {
-        c: column for c, column in values.items() if dropped.isdisjoint(map(name_key, (c.name, c.group)))
+    columns = {
+        concept: old[:, position]
+        for position, concept in enumerate(stored.manifest.concepts)
+        if dropped.isdisjoint(map(name_key, (concept.name, concept.group)))
     }
     if new and row_of:
-        samples, rows = list(row_of), list(row_of.values())
-        words = {
-            name_key(c.group) for c in new.concepts if c.name != c.group and table.find(c.group) is not None
-        }
-        known = defaultdict[str, Any](lambda: np.zeros(len(stored), bool))
-        for concept in list(values):  # a categorical concept is replaced as a whole
-            if name_key(concept.group) in words:
-                known[name_key(concept.group)] |= ~np.isnan(values[concept])
-        by_key = {name_key(concept.name): concept for concept in values}
-        for at, concept in enumerate(new.concepts):
-            earlier = by_key.pop(name_key(concept.name), None)
-            if earlier is not None and earlier.kind == concept.kind:
-                concept = earlier
-            elif earlier is not None:
-                values[concept] = values.pop(earlier)
-            column = values.setdefault(concept, np.where(known[name_key(concept.group)], 0, np.nan))
-            column[samples] = new.values[rows, at]
-        answered = {name_key(c.group): ~np.isnan(new.values[rows, at]) for at, c in enumerate(new.concepts)}
-        for concept in (other for other in by_key.values() if name_key(other.group) in words):
-            values[concept][samples] = np.where(answered[name_key(concept.group)], 0, np.nan)
-            if not np.nansum(values[concept]):
-                del values[concept]
-        for group in set(exclusive_groups(stored.manifest.concepts, [stored])) - {
-            c.group for c in new.concepts if name_key(c.group) in words
-        }:
-            members = [at for at, c in enumerate(new.concepts) if name_key(c.group) == name_key(group)]
-            switched = np.array(samples)[(new.values[rows][:, members] == 1).any(1)]
-            for concept in (other for other in by_key.values() if other.group == group):
-                values[concept][switched] = 0  # another of its values was switched on
-    if not values:
+        _overwrite(columns, stored, table, new, row_of)
+    if not columns:
         raise UserError("No concept would be left. Drop fewer.")
-    return ConceptColumns(list(values), np.stack(list(values.values()), 1).astype(np.float32), {})
+    return ConceptColumns(list(columns), np.stack(list(columns.values()), 1).astype(np.float32), {})
+
+
+def _overwrite(
+    columns: dict[Concept, NDArray[Any]],
+    stored: Split,
+    table: Table,
+    new: ConceptColumns,
+    row_of: dict[int, int],
+) -> None:
+    """Writes the table's values into the stored `columns`. A categorical concept keeps one value a sample."""
+    samples, given = np.array(list(row_of)), new.values[list(row_of.values())]
+    members = defaultdict(list)  # the columns of `given`, by the key of their group
+    for position, concept in enumerate(new.concepts):
+        members[name_key(concept.group)].append(position)
+    # A categorical concept that the table gives as one column of words is replaced as a whole.
+    in_words = {
+        name_key(concept.group)
+        for concept in new.concepts
+        if concept.name != concept.group and table.find(concept.group) is not None
+    }
+    known = defaultdict[str, Any](lambda: np.zeros(len(stored), bool))
+    for concept, column in columns.items():
+        if name_key(concept.group) in in_words:
+            known[name_key(concept.group)] |= ~np.isnan(column)
+
+    unlisted = {name_key(concept.name): concept for concept in columns}
+    for position, concept in enumerate(new.concepts):
+        earlier = unlisted.pop(name_key(concept.name), None)
+        if earlier is not None and earlier.kind == concept.kind:
+            concept = earlier
+        elif earlier is not None:
+            columns[concept] = columns.pop(earlier)
+        column = columns.setdefault(concept, np.where(known[name_key(concept.group)], 0, np.nan))
+        column[samples] = given[:, position]
+
+    exclusive = set(exclusive_groups(stored.manifest.concepts, [stored]))
+    switched_on = {group: (given[:, positions] == 1).any(1) for group, positions in members.items()}
+    for concept in unlisted.values():
+        group, column = name_key(concept.group), columns[concept]
+        if group in in_words:
+            column[samples] = np.where(np.isnan(given[:, members[group][-1]]), np.nan, 0)
+            if not np.nansum(column):
+                del columns[concept]
+        elif concept.group in exclusive and group in switched_on:
+            column[samples[switched_on[group]]] = 0  # another of its values was switched on
 
 
 def stored_payload(split: Split, at: int) -> Payload:

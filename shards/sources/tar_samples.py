@@ -14,7 +14,6 @@ import numpy as np
 
 from conceptry.shards.format.source import ImageRef
 from conceptry.shards.images import pixels
-from conceptry.shards.sources.columns import ROLES, TableOptions
 from conceptry.shards.sources.files.layout import IMAGE_SUFFIXES, is_litter, is_note
 from conceptry.shards.sources.files.members import (
     ARCHIVE_ERRORS,
@@ -24,8 +23,10 @@ from conceptry.shards.sources.files.members import (
     same_name,
     tar_members,
 )
+from conceptry.shards.sources.labels.columns import ROLES
+from conceptry.shards.tables.cells import cell_text, parse_json
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.table import name_key
-from conceptry.shards.tables.typed import cell_text, parse_json
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import decode_text, first_bytes, tidy
 
@@ -218,7 +219,11 @@ def _add_fields(record: Record, fields: dict[str, str]) -> None:
 def _concept_fields(concepts: Any) -> dict[str, str]:
     if not isinstance(concepts, list | dict):
         raise ValueError("the concepts should be a list or an object")
-    named = concepts if isinstance(concepts, dict) else {f"concept_{at}": v for at, v in enumerate(concepts)}
+    named = (
+        concepts
+        if isinstance(concepts, dict)
+        else {f"concept_{at}": value for at, value in enumerate(concepts)}
+    )
     return {name: "nan" if value is None else cell_text(value) for name, value in named.items()}
 
 

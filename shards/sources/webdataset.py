@@ -13,19 +13,21 @@ from braceexpand import braceexpand
 
 from conceptry.shards.format.manifest import MANIFEST_NAME
 from conceptry.shards.format.source import Source
-from conceptry.shards.sources.columns import (
-    TableOptions,
+from conceptry.shards.sources.files.archives import is_tar
+from conceptry.shards.sources.files.layout import files_under, is_note
+from conceptry.shards.sources.files.members import same_name
+from conceptry.shards.sources.labels.assembly import assemble
+from conceptry.shards.sources.labels.classes import class_column, class_entries
+from conceptry.shards.sources.labels.columns import (
     concept_columns,
     concept_positions,
     edit_columns,
     open_table,
 )
-from conceptry.shards.sources.files.archives import is_tar
-from conceptry.shards.sources.files.layout import files_under, is_note
-from conceptry.shards.sources.files.members import same_name
-from conceptry.shards.sources.labelled import Entry, assemble, class_column, class_entries, row_entries
-from conceptry.shards.sources.split_names import mentioned, split_named, splits_in
+from conceptry.shards.sources.labels.entries import Entry, row_entries
+from conceptry.shards.sources.labels.split_names import mentioned, split_named, splits_in
 from conceptry.shards.sources.tar_samples import Record, read_records, split_at_suffix, split_name
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.table import Row, Table, name_key
 from conceptry.utils.errors import UserError
 

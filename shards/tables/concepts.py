@@ -4,7 +4,6 @@ import logging
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,32 +12,22 @@ from numpy.typing import NDArray
 from conceptry.shards.format.source import Concept
 from conceptry.shards.tables import categories
 from conceptry.shards.tables.identities import divides_like_people, is_named_as_identifier
-from conceptry.shards.tables.numbers import Decimal, read_numbers, row_faults
-from conceptry.shards.tables.spelling import Spelling, case_variants, is_ordinary_word, missing_words
+from conceptry.shards.tables.numbers import read_numbers, row_faults
+from conceptry.shards.tables.options import Meaning, TableOptions
+from conceptry.shards.tables.spelling import case_variants, is_ordinary_word, missing_words
 from conceptry.shards.tables.table import Table
 from conceptry.utils.errors import UserError
 
 log = logging.getLogger(__name__)
-Meaning = Literal["absent", "present", "unknown"]
 Kind = Literal["binary", "graded", "continuous"]
 
 VALUE_OF: dict[Meaning, float] = {"absent": 0.0, "present": 1.0, "unknown": np.nan}
 _MOST_GRADES = 11
 
 
-@dataclass(frozen=True)
-class ConceptOptions:
-    """The user's answers to what a table leaves open."""
-
-    minus_one: Meaning | None = None
-    blank: Literal["absent", "unknown"] | None = None
-    decimal: Decimal | None = None
-    graded: Sequence[str] = ()
-    continuous: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-
-
 class ConceptColumns(NamedTuple):
+    """The concepts of a table, their values in each row, and what is wrong with a row."""
+
     concepts: list[Concept]
     values: NDArray[np.float32]  # (rows, concepts); NaN is unknown
     faults: dict[int, str]  # by row
@@ -69,9 +58,7 @@ class _Column(NamedTuple):
         return f"{row.origin}: column '{self.name}' " + (f"has '{cell[:60]}'" if cell else "is empty")
 
 
-def read_concepts(
-    table: Table, positions: Sequence[int], options: ConceptOptions, spelling: Spelling | None = None
-) -> ConceptColumns:
+def read_concepts(table: Table, positions: Sequence[int], options: TableOptions) -> ConceptColumns:
     """Raises one error with every column's open question. A column `colour::red` is in the group `colour`."""
     declared: dict[int, Kind] = {table.require(name): "graded" for name in options.graded}
     declared |= {table.require(name): "continuous" for name in options.continuous}
@@ -82,7 +69,6 @@ def read_concepts(
         categorical |= {at} if whole in categorical else set()
     values, blank, unreadable = read_numbers(table, positions, options.decimal)
     blank &= np.array([[not row.fault] for row in table.rows])
-    spelling = spelling or Spelling()
     labels = None if (label := table.find("label")) is None else table.cells(label)
     concepts, blocks, questions = [], [], []
     for index, position in enumerate(positions):
@@ -94,10 +80,10 @@ def read_concepts(
                 _refuse_identifiers(column, counts, divides_like_people(counts, cells, labels))
             is_words = position in categorical or (
                 position not in declared
-                and (categories.is_categorical(counts) or _has_a_second_word(column, counts, spelling))
+                and (categories.is_categorical(counts) or _has_a_second_word(column, counts, options))
             )
             if is_words:
-                words, block = _as_categorical(column, options, spelling)
+                words, block = _as_categorical(column, options)
                 concepts += [Concept(name=f"{name}::{word}", group=name) for word in words]
                 blocks.append(block)
                 continue
@@ -112,7 +98,9 @@ def read_concepts(
         raise UserError("\n".join(questions[:8] + more))
     if not concepts:
         raise UserError(f"{table.path} has no concepts: all its lists are empty.")
-    if repeated := [name for name, count in Counter(c.name for c in concepts).items() if count > 1]:
+    if repeated := [
+        name for name, count in Counter(concept.name for concept in concepts).items() if count > 1
+    ]:
         raise UserError(f"{table.path}: two columns give the concept '{repeated[0]}'. Drop or rename one.")
     faults = row_faults(table, positions, unreadable, "a number, yes or no")
     return ConceptColumns(concepts, np.hstack([values[:, :0], *blocks]), faults)
@@ -140,27 +128,25 @@ def _refuse_identifiers(column: _Column, counts: Counter[str], like_people: bool
     )
 
 
-def _has_a_second_word(column: _Column, counts: Counter[str], spelling: Spelling) -> bool:
+def _has_a_second_word(column: _Column, counts: Counter[str], options: TableOptions) -> bool:
     """Beside one word alone, as in K and Na or present and missing, a sign for a gap may be the other."""
     if len(counts) != 1 or not next(iter(counts)).isalpha():
         return False
     cells = set(column.table.cells(column.position)) - {"None"}
-    missing_words(cells, spelling, column.where, categories.UNKNOWN)
-    return not cells.isdisjoint(spelling.not_missing)
+    missing_words(cells, options, column.where, categories.UNKNOWN)
+    return not cells.isdisjoint(options.not_missing)
 
 
-def _as_categorical(
-    column: _Column, options: ConceptOptions, spelling: Spelling
-) -> tuple[list[str], NDArray[np.float32]]:
+def _as_categorical(column: _Column, options: TableOptions) -> tuple[list[str], NDArray[np.float32]]:
     cells = column.table.cells(column.position)
-    missing = missing_words(cells, spelling, column.where, categories.UNKNOWN)
+    missing = missing_words(cells, options, column.where, categories.UNKNOWN)
     cells = ["?" if cell in missing else cell for cell in cells]
-    if not 0 < (count := len(categories.word_counts(cells, spelling.not_missing))) <= categories.MOST_VALUES:
+    if not 0 < (count := len(categories.word_counts(cells, options.not_missing))) <= categories.MOST_VALUES:
         raise UserError(
             f"{column.where} has {count:,} values, and a categorical concept has from 1 to the limit of "
             f"{categories.MOST_VALUES:,}. Pass --drop {column.argument}."
         )
-    for spellings in case_variants(set(cells)) if spelling.letter_case != "ignore" else ():
+    for spellings in case_variants(set(cells)) if options.letter_case != "ignore" else ():
         # F and f are a sex, and not an allele.
         if not is_ordinary_word(spellings) and {cell.lower() for cell in cells} - {"", "?"} != {"f", "m"}:
             raise UserError(
@@ -172,7 +158,7 @@ def _as_categorical(
         cells = [
             cell or "absent" * (not row.fault) for cell, row in zip(cells, column.table.rows, strict=True)
         ]
-    words, block = categories.one_hot(cells, categories.word_counts(cells, spelling.not_missing))
+    words, block = categories.one_hot(cells, categories.word_counts(cells, options.not_missing))
     if lone := [word for word, count in zip(words, np.nansum(block, 0), strict=True) if count == 1]:
         log.warning(
             "Values of '%s' that occur once, perhaps misspelt: %s.", column.name, ", ".join(lone[:10])
@@ -196,7 +182,7 @@ def _mention_letters(column: _Column, counts: Counter[str]) -> None:
         )
 
 
-def _settle(column: _Column, declared: Kind | None, options: ConceptOptions) -> Kind:
+def _settle(column: _Column, declared: Kind | None, options: TableOptions) -> Kind:
     """Applies the options to the column's values, in place, and returns their kind."""
     values = column.values
     known = ~np.isnan(values)

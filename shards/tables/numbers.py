@@ -3,15 +3,14 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from conceptry.shards.tables.options import DecimalMark
 from conceptry.shards.tables.table import Table
 from conceptry.utils.errors import UserError
-
-Decimal = Literal["point", "comma"]
 
 MISSING = frozenset(["na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "\\n", "?"])
 # Marks that some people use for "absent" and others for "not recorded".
@@ -31,10 +30,10 @@ def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     return re.compile(rf"[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[+-]?\d+)?")
 
 
-_PATTERNS: dict[Decimal, re.Pattern[str]] = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
+_PATTERNS: dict[DecimalMark, re.Pattern[str]] = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
 
 
-def readings(cell: str) -> dict[Decimal, float]:
+def readings(cell: str) -> dict[DecimalMark, float]:
     """The cell's value under each decimal mark that can explain it. 1,234 has two; a word like 'red' none."""
     text = cell.casefold()
     if text in _WORDS:
@@ -52,12 +51,14 @@ def readings(cell: str) -> dict[Decimal, float]:
 
 
 class Numbers(NamedTuple):
+    """Columns of a table as numbers, with masks of the cells that are blank or are no number."""
+
     values: NDArray[np.float32]  # (rows, columns); NaN where missing, blank or unreadable
     blank: NDArray[np.bool_]
     unreadable: NDArray[np.bool_]
 
 
-def read_numbers(table: Table, positions: Sequence[int], decimal: Decimal | None = None) -> Numbers:
+def read_numbers(table: Table, positions: Sequence[int], decimal: DecimalMark | None = None) -> Numbers:
     codes = np.empty((len(table.rows), len(positions)), dtype=np.int32)
     code_of: dict[str, int] = {}  # each distinct cell is parsed once
     for column, position in enumerate(positions):
@@ -83,7 +84,7 @@ def read_numbers(table: Table, positions: Sequence[int], decimal: Decimal | None
     )
 
 
-def _evident_decimal(options: list[dict[Decimal, float]], delimiter: str) -> Decimal | None:
+def _evident_decimal(options: list[dict[DecimalMark, float]], delimiter: str) -> DecimalMark | None:
     """The mark that the table's unambiguous numbers agree on."""
     marks = {mark for option in options if len(option) == 1 for mark in option}
     if marks:

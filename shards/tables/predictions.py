@@ -17,7 +17,7 @@ def refuse_predictions(table: Table, renamed: Collection[str] = ()) -> None:
     if not confidences or not all(_is_share(cell) for cell in confidences):
         return
     # A person may note a confidence too, but in round figures, and beside concepts that are whole numbers.
-    cells = (cell for row in table.rows for at, cell in enumerate(row.cells) if at != position)
+    cells = {cell for row in table.rows for column, cell in enumerate(row.cells) if column != position}
     if any(re.search(r"[.,]\d{4}", cell) for cell in confidences) or any(map(_is_fraction, cells)):
         raise UserError(
             f"{table.path} looks like a table that `conceptry predict --out` wrote: it has a label, a "

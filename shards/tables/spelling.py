@@ -4,36 +4,26 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from conceptry.shards.tables.numbers import MISSING, readings
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """The user's answers about classes, groups, kept columns and the values of categorical concepts."""
-
-    letter_case: Literal["ignore", "keep"] | None = None
-    missing: Sequence[str] = ()
-    not_missing: Sequence[str] = ()
-
-
 def missing_words(
-    cells: Iterable[str], spelling: Spelling, where: str, markers: Collection[str] = MISSING
+    cells: Iterable[str], options: TableOptions, where: str, markers: Collection[str] = MISSING
 ) -> set[str]:
     """The cells of a column of names that mean 'missing'."""
     words = set(cells) - {""}
     marked = {word for word in words if word.casefold() in markers}
     names = words - marked - {"None"}
-    for word in sorted(words - names - {*spelling.missing, *spelling.not_missing}):
+    for word in sorted(words - names - {*options.missing, *options.not_missing}):
         if _could_be_either(word, names):
             raise UserError(
                 f"{where} has '{word}', which could be a name, or mean that the value is missing. "
                 f"Pass --not-missing {shlex.quote(word)} or --missing {shlex.quote(word)}."
             )
-    return (marked | words.intersection(spelling.missing)) - set(spelling.not_missing)
+    return (marked | words.intersection(options.missing)) - set(options.not_missing)
 
 
 def _could_be_either(word: str, names: set[str]) -> bool:

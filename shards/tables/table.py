@@ -11,8 +11,10 @@ from pathlib import Path
 from sys import intern
 from typing import NamedTuple
 
+from conceptry.shards.tables.cells import Rows, check_width, json_rows
 from conceptry.shards.tables.compressed import table_bytes, uncompressed
-from conceptry.shards.tables.typed import Rows, check_width, json_rows, parquet_rows, workbook_sheets
+from conceptry.shards.tables.parquet import parquet_rows
+from conceptry.shards.tables.workbooks import workbook_sheets
 from conceptry.utils.errors import UserError, suggestion
 from conceptry.utils.text import decode_text, first_bytes, text_lines, tidy
 
@@ -36,6 +38,8 @@ def plain_word(text: str) -> str:
 
 
 class Row(NamedTuple):
+    """One row of a table."""
+
     origin: str  # file and row, for messages
     cells: list[str]  # one for each column
     fault: str = ""  # why the cells cannot be trusted; such a row keeps its place, with empty cells
@@ -43,6 +47,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under named columns. A column is found by any spelling of its name."""
+
     path: Path
     columns: list[str]  # a column without a name is called "column N"
     rows: list[Row]
@@ -121,7 +127,7 @@ def read_table(
         return build_table(path, json_rows(path, text))
     lines = list(text_lines(text))
     check_width(
-        path, max((line.count(m) + 1 for line in lines[:_HEADER_WITHIN] for m in DELIMITERS), default=0)
+        path, max((line.count(mark) + 1 for line in lines[:_HEADER_WITHIN] for mark in DELIMITERS), default=0)
     )
     headers = {mark: _locate_header(_preview(lines[:_HEADER_WITHIN], mark), keys) for mark in DELIMITERS}
     delimiter = max(headers, key=lambda mark: headers[mark].fit)
@@ -192,14 +198,20 @@ def build_table(path: Path, rows: Iterable[tuple[int, Sequence[str]]], delimiter
     # Interned, because a large table holds the same few values millions of times.
     filled = [(number, list(map(intern, cells))) for number, cells in rows if any(cells)]
     header = filled[0][1] if filled else []
-    body = [(n, cells) for n, cells in filled[1:] if cells != header and not _is_comment(cells, len(header))]
+    body = [
+        (number, cells)
+        for number, cells in filled[1:]
+        if cells != header and not _is_comment(cells, len(header))
+    ]
     if not body:
         raise UserError(f"{path} has no rows under a header. Name the columns in one row, above the data.")
     if all(len(cells) == len(header) + 1 and cells[0].isdecimal() and cells[-1] for _, cells in body):
         header = ["", *header]  # R's header has no cell for the row numbers
     used = [at for at, name in enumerate(header) if name or any(any(cells[at : at + 1]) for _, cells in body)]
     columns = [f"column {at + 1}" if _NO_NAME.fullmatch(header[at]) else header[at] for at in used]
-    return Table(path, columns, [_fit(f"{path}, row {n}", cells, used) for n, cells in body], delimiter)
+    return Table(
+        path, columns, [_fit(f"{path}, row {number}", cells, used) for number, cells in body], delimiter
+    )
 
 
 def _is_comment(cells: list[str], width: int) -> bool:

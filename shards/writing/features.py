@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 from torch import Tensor
 
-from conceptry.shards.format.index import Index, Names, upgraded
+from conceptry.shards.format.index import RECORD, Index, Names
 from conceptry.shards.format.manifest import (
     FORMAT_VERSION,
     FeatureInfo,
@@ -24,6 +24,7 @@ from conceptry.shards.format.manifest import (
     SplitInfo,
     fingerprint_of,
 )
+from conceptry.shards.format.migrations import migrated_records, recipe_preprocessing
 from conceptry.shards.format.tars import Payload, ShardFile, index_name, label_members, shard_name
 from conceptry.shards.images.encoding import array_bytes
 from conceptry.shards.images.settings import Preprocessing
@@ -35,7 +36,7 @@ from conceptry.shards.writing.folder import RECIPE_NAME, OutputFolder, output_fo
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError
 
-T = TypeVar("T")
+Value = TypeVar("Value")
 
 
 class Team(Protocol):
@@ -47,7 +48,7 @@ class Team(Protocol):
     @property
     def world(self) -> int: ...
 
-    def broadcast(self, value: T) -> T: ...
+    def broadcast(self, value: Value) -> Value: ...
 
     def barrier(self) -> None: ...
 
@@ -55,7 +56,7 @@ class Team(Protocol):
 class _Alone:
     rank, world = 0, 1
 
-    def broadcast(self, value: T) -> T:
+    def broadcast(self, value: Value) -> Value:
         return value
 
     def barrier(self) -> None: ...
@@ -87,7 +88,7 @@ class _Done:
             return None
         with np.load(folder / f"{name}.npz", allow_pickle=False) as saved:
             info = ShardInfo.model_validate_json(saved["info"].item())
-            done = _Done(info, upgraded(saved["records"]), saved["mean"], saved["variance"])
+            done = _Done(info, migrated_records(saved["records"], RECORD), saved["mean"], saved["variance"])
         return done if LocalStore(folder).is_intact(info) else None
 
 
@@ -124,12 +125,12 @@ def write_features(
         missing = team.broadcast([place for place, shard in done.items() if not shard])
         options = LoaderOptions(preprocessing, batch_size, workers=workers)
         label = "Embedding" if team.world == 1 else f"Embedding rank 0's share, of {team.world}"
-        own = missing[team.rank :: team.world]
+        share = missing[team.rank :: team.world]
         kept = sum(shard.info.count for shard in done.values() if shard) // team.world
-        total = kept + sum(splits[name].shards[at].count for name, at in own)
+        total = kept + sum(splits[name].shards[at].count for name, at in share)
         with progress_bar(label, total, done=kept, shown=progress and leads) as advance:
             for split in splits.values():
-                numbers = [at for name, at in own if name == split.name]
+                numbers = [at for name, at in share if name == split.name]
                 _embed_shards(split, numbers, folder.partial, encode, options, advance)
         team.barrier()
         manifest = None
@@ -187,7 +188,7 @@ def _begun_recipe(folder: OutputFolder) -> dict[str, Any] | None:
 
 
 def _recipe(source: str, extractor: dict[str, JsonValue], preprocessing: Preprocessing) -> dict[str, Any]:
-    recipe = {"images": source, "extractor": extractor, "preprocessing": preprocessing.recorded()}
+    recipe = {"images": source, "extractor": extractor, "preprocessing": recipe_preprocessing(preprocessing)}
     return json.loads(json.dumps(recipe))  # as it will read back
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from conceptry.shards.format.migrations import stand_in_digest
 from conceptry.shards.format.source import UNLABELLED, Sample
 from conceptry.shards.format.tars import Payload
 from conceptry.shards.images import pixels
@@ -36,8 +37,7 @@ def picture_of(payload: Payload, file_digest: bytes) -> Picture:
     elif form != "npy":
         with pixels.quietly():
             form += f" {pixels.open_header(io.BytesIO(payload.data)).mode}"
-    # Shards of format 1 have no digests of pixels.
-    return Picture(payload.digest or int.from_bytes(file_digest[:8]), (payload.height, payload.width), form)
+    return Picture(stand_in_digest(payload.digest, file_digest), (payload.height, payload.width), form)
 
 
 def common_digests(
@@ -68,7 +68,7 @@ def _rgb_digest(sample: Sample, pixel_range: pixels.Range | None) -> Hashable:
         given = sample.image() if callable(sample.image) else sample.image
         if pixel_range or not isinstance(given, bytes | Path):
             given = encode_image(given, None, pixel_range)[0].data
-        image = pixels.decode(pixels.read_image(given))
+        image = pixels.despite_metadata(pixels.decode, pixels.read_image(given))
         content = image.convert("RGB") if isinstance(image, Image.Image) else image
         return pixels.size_of(image), hashlib.sha256(content.tobytes()).digest()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from conceptry.shards.format.source import Concept, Sample, Source
-from conceptry.shards.sources.benchmarks.lists import read_matrix, read_names
+from conceptry.shards.sources.benchmarks.text_files import read_matrix, read_names
 from conceptry.shards.sources.files.layout import find, list_images, require
 from conceptry.utils.errors import UserError
 from conceptry.utils.splits import draw_splits, drawn_splits
@@ -56,7 +56,8 @@ def read_awa2(
     return Source(
         name="awa2",
         concepts=[
-            Concept(name=n, group=n, kind="continuous" if continuous else "binary") for n in predicates
+            Concept(name=name, group=name, kind="continuous" if continuous else "binary")
+            for name in predicates
         ],
         classes=classes,
         samples=[

@@ -3,20 +3,20 @@
 import os
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from conceptry.shards.format.source import Concept, ImageRef, Sample, Source
-from conceptry.shards.sources.benchmarks.lists import read_lines
-from conceptry.shards.sources.files.archives import ARCHIVE_ERRORS
+from conceptry.shards.sources.benchmarks.protocols import CelebaProtocol
+from conceptry.shards.sources.benchmarks.text_files import read_lines
 from conceptry.shards.sources.files.layout import find, require
+from conceptry.shards.sources.files.members import ARCHIVE_ERRORS
 from conceptry.shards.tables.numbers import read_numbers, row_faults
 from conceptry.shards.tables.table import Table, build_table, name_key, read_table
 from conceptry.utils.errors import UserError, suggestion
@@ -24,14 +24,6 @@ from conceptry.utils.errors import UserError, suggestion
 _SHOWN, _HIDDEN = 6, 2
 _CEM_ONE_IN = 12
 _PARTITIONS = {"0": "train", "1": "val", "2": "test"}
-
-
-@dataclass(frozen=True)
-class CelebaProtocol:
-    target: str | None = None  # an attribute; None is CEM's task
-    split: Literal["random", "official"] | None = None  # by default random for CEM's task, else official
-    one_in: int | None = None  # by default 12 for CEM's task on a random split, else 1
-    seed: int = 0
 
 
 class _Attributes(NamedTuple):

@@ -4,15 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from conceptry.shards.format.source import Concept, Sample, Source
+from conceptry.shards.sources.benchmarks.protocols import ChexpertProtocol
 from conceptry.shards.sources.files.layout import entries, find
-from conceptry.shards.tables.concepts import VALUE_OF, Meaning
+from conceptry.shards.tables.concepts import VALUE_OF
 from conceptry.shards.tables.numbers import read_numbers, row_faults
 from conceptry.shards.tables.table import read_table
 from conceptry.utils.errors import UserError
@@ -38,16 +38,6 @@ _PATIENT = re.compile(r"patient\d+")
 _DEPTH = 5
 
 
-@dataclass(frozen=True)
-class ChexpertProtocol:
-    uncertain: Meaning = "absent"
-    blank: Literal["absent", "unknown"] = "absent"
-    frontal_only: bool = False
-    val_fraction: float = 0.1
-    seed: int = 0
-    train_table: str = "train.csv"
-
-
 def read_chexpert(root: Path, protocol: ChexpertProtocol) -> Source:
     tables = _tables(root, protocol.train_table)
     if "batch 1" in root.resolve().name:  # the training images lie in the batches beside it
@@ -71,8 +61,8 @@ def read_chexpert(root: Path, protocol: ChexpertProtocol) -> Source:
         concepts=[Concept(name=name, group=name) for name in OBSERVATIONS],
         classes=["Finding", TARGET],
         samples=[
-            replace(s, split=split, columns={"group": _patient(s)})
-            for s, split in zip(samples, splits, strict=True)
+            replace(sample, split=split, columns={"group": _patient(sample)})
+            for sample, split in zip(samples, splits, strict=True)
         ],
         protocol={
             "uncertain": protocol.uncertain,
@@ -124,7 +114,7 @@ class _PatientFolders:
         folders = self._folders.get(patient, [table.parent])
         if len(folders) == 1:
             return folders[0]
-        return max(folders, key=lambda f: len(os.path.commonpath([f.absolute(), table.absolute()])))
+        return max(folders, key=lambda folder: len(os.path.commonpath([folder.absolute(), table.absolute()])))
 
 
 def _read_split(

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conceptry.shards.format.source import Concept, ImageRef, Sample, Source
-from conceptry.shards.sources.benchmarks.lists import read_lines
 from conceptry.shards.sources.benchmarks.pickles import load_pickle
+from conceptry.shards.sources.benchmarks.text_files import read_lines
 from conceptry.shards.sources.files.layout import list_images, require
 from conceptry.utils.errors import UserError
 from conceptry.utils.splits import draw_splits, drawn_splits

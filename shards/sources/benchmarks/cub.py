@@ -1,24 +1,23 @@
 """CUB-200-2011 (Wah et al. 2011) under the protocol of Koh et al. (2020), and its TravelingBirds variant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from conceptry.shards.format.source import Concept, Sample, Source
-from conceptry.shards.sources.benchmarks.lists import read_lines, read_matrix, read_numbered
 from conceptry.shards.sources.benchmarks.pickles import load_pickle
+from conceptry.shards.sources.benchmarks.protocols import CubLabelling, CubProtocol
+from conceptry.shards.sources.benchmarks.text_files import read_lines, read_matrix, read_numbered
 from conceptry.shards.sources.files.layout import find, require
-from conceptry.shards.sources.split_names import split_named
+from conceptry.shards.sources.labels.split_names import split_named
 from conceptry.utils.errors import UserError
 from conceptry.utils.splits import draw_splits, drawn_splits
 from conceptry.utils.text import read_text, text_lines, tidy
-
-Labelling = Literal["vote", "class", "image", "soft"]
 
 ATTRIBUTES = 312
 # Positions from 0. They are fixed, not derived, because the vote that chose them used an unseeded split.
@@ -32,14 +31,6 @@ SELECTED = np.array([
 _NOT_VISIBLE = 1
 # By answer (absent, present) and certainty (not visible, guessing, probably, definitely).
 _SOFT = np.array([[0, 0.5, 0.25, 0], [0, 0.5, 0.75, 1]], dtype=np.float32)
-
-
-@dataclass(frozen=True)
-class CubProtocol:
-    concepts: Labelling = "vote"
-    val_fraction: float = 0.2
-    seed: int = 0
-    split_from: Path | None = None  # validation ids, or the CBM paper's pickles, in place of a seeded draw
 
 
 class _Bird(NamedTuple):
@@ -161,13 +152,14 @@ def _split_entries(path: Path) -> list[tuple[str, str, str]]:
         if file.suffix in (".pkl", ".pickle"):
             records = load_pickle(file)
             if not isinstance(records, list) or not all(
-                isinstance(r, dict) and "img_path" in r for r in records
+                isinstance(record, dict) and "img_path" in record for record in records
             ):
                 raise UserError(
                     f"{file} should be a list of records with 'img_path'. Give the paper's pickles."
                 )
             found += [
-                (f"{file}, record {n}", str(r["img_path"]), split) for n, r in enumerate(records, start=1)
+                (f"{file}, record {number}", str(record["img_path"]), split)
+                for number, record in enumerate(records, start=1)
             ]
             continue
         for line in read_lines(file):
@@ -199,7 +191,7 @@ def read_concepts(home: Path) -> list[Concept]:
 
 
 def concept_values(
-    home: Path, labelling: Labelling, ids: list[int], labels: list[int], splits: list[str]
+    home: Path, labelling: CubLabelling, ids: list[int], labels: list[int], splits: list[str]
 ) -> NDArray[np.float32]:
     """(images, 112); NaN is unknown."""
     if labelling == "class":
@@ -274,7 +266,9 @@ def _parse_answers(path: Path) -> NDArray[np.int32]:
     except ValueError:
         pass
     for line in read_lines(path):  # the slow way, only to name the line
-        if len(line.fields) < 4 or not all(low[i] <= line.integer(i) <= high[i] for i in range(4)):
+        if len(line.fields) < 4 or not all(
+            low[field] <= line.integer(field) <= high[field] for field in range(4)
+        ):
             raise UserError(
                 f"{line.origin}: expected an image id, an attribute from 1 to 312, 0 or 1, and a certainty "
                 "from 1 to 4. Restore the original file."

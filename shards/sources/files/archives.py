@@ -78,9 +78,9 @@ def _unpack(archive: Path, target: Path) -> None:
 
 
 class _Unpacked:
-    """The files of an archive, written so that none replaces another, as a library's extraction lets them.
+    """The files of an archive. No symbolic link is made, so none can lead a member outside the folder.
 
-    No symbolic link is made, so none can lead a member outside the folder.
+    tarfile's `data` filter would not do: it lets one member replace another, and does not cover zip.
     """
 
     def __init__(self, archive: Path, target: Path) -> None:

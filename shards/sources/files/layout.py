@@ -73,7 +73,7 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _scan(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as listing:
-        return sorted((entry for entry in listing if not is_litter(entry.name)), key=lambda e: e.name)
+        return sorted((entry for entry in listing if not is_litter(entry.name)), key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[Path]:

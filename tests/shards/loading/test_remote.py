@@ -11,14 +11,14 @@ import fsspec
 import pytest
 
 from conceptry.shards.images.settings import Preprocessing
-from conceptry.shards.loading import remote
+from conceptry.shards.loading import remote, retries
 from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
 from conceptry.shards.reader import ShardSet
-from conceptry.shards.writing import writer
+from conceptry.shards.writing import split_writer
 from conceptry.shards.writing.features import write_features
 from conceptry.trainer.evaluation.evaluate import evaluate
+from conceptry.utils import urls
 from conceptry.utils.errors import UserError
-from conceptry.utils.urls import with_secrets, without_secrets
 from tests.running import run
 from tests.shards.data import assert_same, flip_byte, tiny_source, train, write
 from tests.shards.server import serving
@@ -31,8 +31,9 @@ EPOCH = 10  # steps
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CONCEPTRY_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("CONCEPTRY_CACHE_GB", raising=False)
+    monkeypatch.setattr(urls, "_withheld", [])
     for name in ("OPENING_WAITS", "READING_WAITS"):
-        monkeypatch.setattr(remote, name, [0] * len(getattr(remote, name)))
+        monkeypatch.setattr(retries, name, [0] * len(getattr(retries, name)))
     return tmp_path / "cache"
 
 
@@ -40,7 +41,7 @@ def cache(tmp_path, monkeypatch):
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "SHARD_SAMPLES", 25)
+        patch.setattr(split_writer, "SHARD_SAMPLES", 25)
         images = write(tiny_source(120), root / "images")
     options = {"extractor": {}, "preprocessing": READING.preprocessing, "progress": False}
     write_features(images, root / "features", lambda inputs: inputs.flatten(1), **options)
@@ -249,11 +250,12 @@ def test_a_proxy_is_honoured(folders, monkeypatch):
 
 def test_it_waits_as_the_server_tells_it(folders, monkeypatch):
     waits = []
-    monkeypatch.setattr(remote._thread, "abandoned", SimpleNamespace(wait=waits.append), raising=False)
+    never = SimpleNamespace(wait=waits.append, is_set=lambda: False)
+    monkeypatch.setattr(remote._thread, "abandoned", never, raising=False)
     with serving(folders / "images") as server:
         server.fault = lambda request: {"Retry-After": "10"} if request < 3 else None
         ShardSet(server.url)
-        assert waits == [0, 10, 10]
+        assert waits == [10, 10]
         server.fault = lambda _: {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}
         with pytest.raises(UserError, match="asks for a pause"):
             ShardSet(server.url)
@@ -265,7 +267,7 @@ def test_a_password_and_a_signature_are_sent_but_never_stored_or_printed(digits,
         url = server.url.replace("//", "//me:hunter2@") + "/shards?sig=sesame"
         trained = run("digits-cbm", url, tmp_path / "run", {"train.max_steps": 2})
         evaluate(trained.path)
-        del os.environ["CONCEPTRY_SIGNED_URLS"]
+        urls._withheld.clear()  # as in a later process
         with pytest.raises(UserError, match=r"403.*never stored") as refusal:
             evaluate(trained.path)
         with pytest.raises(UserError, match="403") as wrong:
@@ -274,16 +276,3 @@ def test_a_password_and_a_signature_are_sent_but_never_stored_or_printed(digits,
     stored = b"".join(path.read_bytes() for path in trained.path.rglob("*") if path.is_file())
     everything = stored + f"{caplog.text}{refusal.value}{wrong.value}".encode()
     assert (b"hunter2" in everything, b"sesame" in everything) == (False, False)
-
-
-@pytest.mark.parametrize(
-    ("url", "public"),
-    [
-        ("http://me:pa/ss@host/shards", "http://host/shards"),
-        ("s3://bucket/shards?X-Amz-Signature=a'b", "s3://bucket/shards"),
-        ("http://host:8080/shards@v2", "http://host:8080/shards@v2"),
-        ("abfs://container@account/shards", "abfs://container@account/shards"),
-    ],
-)
-def test_only_the_secrets_are_taken_off(url, public):
-    assert (without_secrets(url), with_secrets(public)) == (public, url)

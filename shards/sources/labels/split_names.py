@@ -5,11 +5,9 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
 
+from conceptry.shards.tables.options import SplitNames
 from conceptry.utils.errors import UserError
-
-SplitNames = Literal["use", "ignore"]
 
 _SPELLINGS = {
     "train": ("train", "training", "trn", "trainval"),
@@ -40,7 +38,7 @@ def splits_in(path: str) -> list[str]:
 
 
 def splits_by_path(
-    paths: Sequence[str], labels: Sequence[str], answer: SplitNames | None, places: Sequence[Path] = ()
+    paths: Sequence[str], labels: Sequence[str], answer: SplitNames, places: Sequence[Path] = ()
 ) -> list[str] | None:
     """Each sample's split, or None if they are to be drawn. `places` are the tables and the images' folder.
 

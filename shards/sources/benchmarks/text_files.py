@@ -12,6 +12,8 @@ from conceptry.utils.text import read_text, text_lines, tidy
 
 
 class Line(NamedTuple):
+    """A line of a text file, split at its spaces."""
+
     path: Path
     number: int
     fields: list[str]

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from conceptry.shards.format.source import MOST_CONCEPTS
+from conceptry.shards.tables.cells import cell_text, parse_json
 from conceptry.shards.tables.numbers import MISSING, readings
 from conceptry.shards.tables.table import Table, plain_word
-from conceptry.shards.tables.typed import cell_text, parse_json
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import tidy
 
 _QUOTED = r""""([^"]*)"|'([^']*)'"""
-
-
 _SPACED = rf"(?:(?:{_QUOTED}|[-+.\d][^\s,;]*+|True|False|nan)\s*+|\s++)*+"
 
 
@@ -67,25 +65,27 @@ def _items(table: Table, position: int) -> tuple[list[dict[str, str] | None], st
             raise UserError(
                 f"{row.origin}: column '{name}' has '{cell[:60]}', not a whole, flat list like the others."
             ) from None
-    lists = [(row, one) for row, one in zip(table.rows, parsed, strict=True) if isinstance(one, list)]
-    items = {item for _, one in lists for item in one}
+    lists = [(row, value) for row, value in zip(table.rows, parsed, strict=True) if isinstance(value, list)]
+    items = {item for _, value in lists for item in value}
     if not all(map(readings, items)) and not any(readings(item) and re.search(r"\d", item) for item in items):
         # Words name the concepts that are present.
-        return [None if one is None else {prefix + plain_word(w): "1" for w in one} for one in parsed], "0"
-    for row, one in lists:
-        if len(one) != len(lists[0][1]):
+        return [
+            None if value is None else {prefix + plain_word(word): "1" for word in value} for value in parsed
+        ], "0"
+    for row, value in lists:
+        if len(value) != len(lists[0][1]):
             raise UserError(
-                f"{row.origin}: column '{name}' has {len(one)} items, and {lists[0][0].origin} has "
+                f"{row.origin}: column '{name}' has {len(value)} items, and {lists[0][0].origin} has "
                 f"{len(lists[0][1])}. Give every row a value for each concept, or the names of those present."
             )
     stem = "concept" if name == "concepts" else name
 
-    def named(one: list[str] | dict[str, str]) -> dict[str, str]:
-        if isinstance(one, list):
-            return {f"{stem}_{at}": item for at, item in enumerate(one)}
-        return {prefix + plain_word(key): item for key, item in one.items()}
+    def named(value: list[str] | dict[str, str]) -> dict[str, str]:
+        if isinstance(value, list):
+            return {f"{stem}_{at}": item for at, item in enumerate(value)}
+        return {prefix + plain_word(key): item for key, item in value.items()}
 
-    return [None if one is None else named(one) for one in parsed], "?"
+    return [None if value is None else named(value) for value in parsed], "?"
 
 
 def _parse(cell: str, spaced: bool) -> list[str] | dict[str, str]:
@@ -94,7 +94,7 @@ def _parse(cell: str, spaced: bool) -> list[str] | dict[str, str]:
     if cell.startswith("{"):
         text = cell if '"' in cell else cell.replace("'", '"')
         text = re.sub(
-            r"\b(True|False|None)\b(?=\s*[,}])", lambda w: w[0].lower().replace("none", "null"), text
+            r"\b(True|False|None)\b(?=\s*[,}])", lambda word: word[0].lower().replace("none", "null"), text
         )
         return {key: "?" if value is None else cell_text(value) for key, value in parse_json(text).items()}
     bare = r"([^\s,;]+)" if spaced else r"([^\s,;][^,;]*)"

@@ -1,4 +1,4 @@
-"""A user's own images or embeddings: tables with a row for each, or for each class folder."""
+"""A user's own images: tables with a row for each, or for each class folder."""
 
 import logging
 import os
@@ -7,36 +7,24 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from conceptry.shards.format.manifest import OWN_FEATURES, FeatureInfo
 from conceptry.shards.format.source import Source
-from conceptry.shards.images.encoding import vector_payload
-from conceptry.shards.images.settings import Preprocessing
-from conceptry.shards.sources.columns import TableOptions, as_one, concept_columns, read_tables
 from conceptry.shards.sources.files.finder import ImageFinder
-from conceptry.shards.sources.files.layout import entries, require, subfolders
+from conceptry.shards.sources.files.layout import subfolders
+from conceptry.shards.sources.files.tables import tables_at
 from conceptry.shards.sources.folders import class_folders, class_images
-from conceptry.shards.sources.labelled import (
-    Entry,
-    assemble,
-    class_column,
-    class_entries,
-    class_key,
-    row_entries,
-)
-from conceptry.shards.sources.split_names import split_named, splits_in
-from conceptry.shards.tables.table import Row, Table, is_table
-from conceptry.shards.writing.writer import EncodedSource
+from conceptry.shards.sources.labels.assembly import assemble
+from conceptry.shards.sources.labels.classes import class_column, class_entries, class_key
+from conceptry.shards.sources.labels.columns import as_one, concept_columns, read_tables
+from conceptry.shards.sources.labels.entries import Entry, row_entries
+from conceptry.shards.sources.labels.split_names import split_named
+from conceptry.shards.tables.options import TableOptions
+from conceptry.shards.tables.table import Row, Table
 from conceptry.utils.errors import UserError
-from conceptry.utils.text import first_bytes
 
 log = logging.getLogger(__name__)
-MOST_WIDTH = 65_536  # of an embedding
 
 
 def read_own_images(
@@ -77,108 +65,15 @@ def read_own_images(
     return assemble("table", rows, concept_columns(table, options), options, [], places=places)
 
 
-def read_wbcatt(root: Path) -> Source:
-    """WBCAtt (Tsutsui, Pang and Wen 2023): three tables, which describe cells of the PBC data set."""
-    tables = [
-        require(root, f"pbc_attr_v1_{split}.csv", of="WBCAtt's tables") for split in ("train", "val", "test")
-    ]
-    images = require(root, "PBC_dataset_normal_DIB", of="the PBC data set's images")
-    images = images if (images / images.name).is_dir() else images.parent  # its archive repeats the folder
-    return replace(
-        read_own_images(tables, TableOptions({"path": "image"}, ["img_name"]), images), name="wbcatt"
-    )
-
-
-def read_own_features(paths: Sequence[Path], arrays: Sequence[Path], options: TableOptions) -> Source:
-    """The arrays' rows, in turn, belong to the tables' rows, in turn."""
-    if len(found := tables_at(paths)) > len(paths):
-        raise UserError(
-            "With --features, name each table, in the order of the arrays' rows, and not their folder."
-        )
-    tables = read_tables(found, options)
-    table, matrices = as_one(tables, options), [_open_array(path) for path in arrays]
-    sizes = [len(part.rows) for part in tables] if len(arrays) > 1 else [len(table.rows)]
-    if sizes != [len(matrix) for matrix in matrices] or len({matrix.shape[1] for matrix in matrices}) > 1:
-        shapes = " and ".join(
-            f"{path} has {len(m):,} of width {m.shape[1]:,}" for path, m in zip(arrays, matrices, strict=True)
-        )
-        raise UserError(
-            f"The tables have {' and '.join(f'{size:,}' for size in sizes)} rows, not counting blank ones, "
-            f"but {shapes}. Give --features one array for all tables or one for each, with a vector for "
-            "every row."
-        )
-    image = table.find("image")
-    names = row_names(table) if image is None else table.cells(image)
-    vectors: list[Any] = [partial(vector_payload, vector) for matrix in matrices for vector in matrix]
-    rows = row_entries(table, zip(names, vectors, strict=True), options)
-    source = assemble("table", rows, concept_columns(table, options), options, [], places=found)
-    features = FeatureInfo(
-        width=matrices[0].shape[1],
-        mean=[],
-        std=[],
-        extractor={"name": OWN_FEATURES},
-        preprocessing=Preprocessing(),
-        source_path="",
-        source_fingerprint="",
-    )
-    return EncodedSource(**vars(source), features=features)
-
-
-def row_names(table: Table) -> list[str]:
-    """For samples that have no image to be named after."""
-    return [f"row-{number:08d}" for number in range(len(table.rows))]
-
-
-def _open_array(path: Path) -> Any:
-    first_bytes(path)
-    try:
-        matrix = np.lib.format.open_memmap(path, "r")  # refuses pickles
-    except (ValueError, EOFError) as error:
-        raise UserError(
-            f"{path} is not a whole .npy file of numbers ({error}). Write it with numpy.save."
-        ) from None
-    if matrix.ndim != 2 or matrix.dtype.kind not in "fiub" or not 0 < matrix.shape[1] <= MOST_WIDTH:
-        raise UserError(
-            f"{path} holds {matrix.dtype} of shape {matrix.shape}. Give numbers of shape (rows, width), "
-            f"with a width up to the limit of {MOST_WIDTH:,}."
-        )
-    return np.asarray(matrix)
-
-
-def tables_at(paths: Path | Sequence[Path]) -> list[Path]:
-    given = [paths] if isinstance(paths, Path) else paths
-    return [table for path in given for table in (_tables_in(path) if path.is_dir() else [path])]
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    """A lone table; tables that are named for their splits; or those of an imagefolder's splits."""
-
-    def tables(place: Path) -> list[Path]:
-        named = (e for e in entries(place) if is_table(place / e.name))
-        return [place / entry.name for entry in named if not entry.name.startswith("~$")]
-
-    found, inner = tables(folder), subfolders(folder)
-    found = found or [
-        table for place in inner if split_named(place.name) or place.name == "data" for table in tables(place)
-    ]
-    if not found and len(inner) == 1:
-        return _tables_in(inner[0])
-    if len(found) == 1 or (found and all(splits_in(t.relative_to(folder).as_posix()) for t in found)):
-        return found
-    raise UserError(
-        f"{folder} holds {' and '.join(table.name for table in found) or 'no table'}. "
-        "Give the CSV, TSV, xlsx, Parquet or JSON Lines files themselves."
-    )
-
-
 def _locate(
     tables: Sequence[Table], cells: Sequence[str], images: Path | None, scratch: Path | None
 ) -> tuple[list[tuple[str, Path]], list[bool]]:
     """Each row's name and file, and whether that exists. Names start from the tables' common folder."""
     root = Path(os.path.commonpath([table.path.absolute().parent for table in tables]))
     located, found, remaining = [], [], iter(cells)
+    finder_in = cache(ImageFinder)  # tables that share a folder list it once
     for table in tables:
-        finder, place = ImageFinder(images or table.path.parent), table.path.absolute().relative_to(root)
+        finder, place = finder_in(images or table.path.parent), table.path.absolute().relative_to(root)
         written = [next(remaining) for _ in table.rows]
         for cell, (name, file, exists) in zip(written, finder.locate_all(written), strict=True):
             if scratch and Path(cell).is_relative_to(scratch):

@@ -25,11 +25,15 @@ _decoded: WeakKeyDictionary[Split, rows.RowCache] = WeakKeyDictionary()
 
 
 class Request(NamedTuple):
+    """The samples of one batch, and the step that keys their augmentation."""
+
     ids: NDArray[np.int64]
     step: int = 0
 
 
 class ImageInputs:
+    """Decodes, crops and augments a split's images."""
+
     def __init__(
         self, split: Split, preprocessing: Preprocessing, augmentation: Augmentation, seed: int
     ) -> None:

@@ -4,18 +4,17 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from conceptry.shards.sources.split_names import SplitNames, splits_in
+from conceptry.shards.sources.labels.split_names import splits_in
 from conceptry.shards.tables.categories import word_counts
-from conceptry.shards.tables.concepts import ConceptColumns, ConceptOptions, read_concepts
+from conceptry.shards.tables.concepts import ConceptColumns, read_concepts
 from conceptry.shards.tables.identities import surely_people
-from conceptry.shards.tables.lists import expand_lists
+from conceptry.shards.tables.list_cells import expand_lists
 from conceptry.shards.tables.numbers import readings
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.predictions import refuse_predictions
-from conceptry.shards.tables.spelling import Spelling
 from conceptry.shards.tables.table import Row, Table, name_key, plain_word, read_table
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import tidy
@@ -23,32 +22,6 @@ from conceptry.utils.text import tidy
 log = logging.getLogger(__name__)
 ROLES = ("image", "label", "split", "group", "fold")
 _LIKELY_GROUP = "group by "  # begins the name of an added column; a user's names have no spaces by then
-
-
-@dataclass(frozen=True)
-class TableOptions:
-    rename: Mapping[str, str] = field(default_factory=dict)
-    drop: Sequence[str] = ()
-    sheet: str | None = None
-    concept_options: ConceptOptions = field(default_factory=ConceptOptions)
-    val_fraction: float | None = None
-    test_fraction: float | None = None
-    seed: int = 0
-    keep: Sequence[str] = ()
-    split: str | None = None  # of every sample
-    skip_unlabelled: bool = False
-    label_minus_one: Literal["unlabelled", "class"] | None = None
-    letter_case: Literal["ignore", "keep"] | None = None
-    encoding: str | None = None  # of text tables
-    missing: Sequence[str] = ()
-    not_missing: Sequence[str] = ()
-    split_names: SplitNames | None = None
-    subfolders: Literal["class", "group", "ignore"] | None = None
-    guess_groups: bool = True
-
-    @property
-    def spelling(self) -> Spelling:
-        return Spelling(self.letter_case, self.missing, self.not_missing)
 
 
 def plain_name(text: str, *, lower: bool = True) -> str:
@@ -195,10 +168,7 @@ def kept_columns(table: Table, options: TableOptions) -> dict[str, int]:
 
 def _fold_column(table: Table, options: TableOptions) -> int | None:
     """A fold may also be one of skin, answered with yes or no."""
-    declared = options.concept_options
-    if (at := table.find("fold")) is None or "fold" in map(
-        name_key, [*declared.graded, *declared.categorical]
-    ):
+    if (at := table.find("fold")) is None or "fold" in map(name_key, [*options.graded, *options.categorical]):
         return None
     answers = {cell for cell in table.cells(at) if cell and not re.search(r"\d", cell)}
     return None if len(answers) > 1 and all(map(readings, answers)) else at
@@ -230,4 +200,4 @@ def concept_columns(table: Table, options: TableOptions, besides: Sequence[int] 
                 row if row.fault or row.cells[at] else Row(row.origin, blank, fault) for row in table.rows
             ]
             table = replace(table, rows=rows)
-    return read_concepts(*expand_lists(table, positions), options.concept_options, options.spelling)
+    return read_concepts(*expand_lists(table, positions), options)

@@ -6,7 +6,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from conceptry.shards.sources.split_names import mentioned
+from conceptry.shards.sources.labels.split_names import mentioned
 from conceptry.shards.tables.identities import divides_like_people
 from conceptry.utils.errors import UserError
 
