@@ -74,7 +74,8 @@ def evaluate(
     """What `conceptry evaluate --json` prints. Under a launcher, all ranks but 0 get None."""
     from conceptry.trainer.evaluation import evaluate as evaluation
 
-    columns, file = [by] if isinstance(by, str) else by, None if samples is None else Path(samples)
+    columns = [by] if isinstance(by, str) else by
+    file = None if samples is None else Path(samples)
     extras = evaluation.Extras(columns, file, corrupt, impurity, overwrite=overwrite)
     with trusting_code(trust_code):
         audit = evaluation.evaluate(run, split, None if data is None else str(data), extras=extras)
@@ -95,8 +96,9 @@ def embed(data: str | Path, out: str | Path, overrides: Mapping[str, Any] | None
         "train.device",
     ]
     known += [f"backbone.{key}" for key in ("name", "weights", "pretrained", "mean", "std")]
-    for key in (given := flatten(overrides or {})).keys() - known:
-        raise UserError(f"embed has no option '{key}'. It has: {', '.join(sorted(known))}.")
+    given = flatten(overrides or {})
+    if unknown := [key for key in given if key not in known]:
+        raise UserError(f"embed has no option '{unknown[0]}'. It has: {', '.join(sorted(known))}.")
     config = build_config(
         defaults | given | {"data.path": str(data), "model.name": "cbm", "run.dir": "unused"}
     )

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Status(StrEnum):
+    """Where a trial stands, in the words of `results.csv`."""
+
     PENDING = "pending"
     RUNNING = "running"
     COMPLETED = "completed"
@@ -17,6 +19,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a trial ended: why, if it did not complete, and otherwise its `metrics.json` and warnings."""
+
     status: Status  # PENDING if it was halted, and saved
     reason: str = ""
     metrics: dict[str, Any] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from conceptry.tune.ray_internals import MANY_NODES, WORKER_HOOK, job_config, ow
 from conceptry.utils.errors import UserError
 from conceptry.utils.launch import LOOPBACK, allocated_cpus
 from conceptry.utils.process import environment
+from conceptry.utils.urls import secrets_environment
 
 log = logging.getLogger(__name__)
 SLURM = "slurm"
@@ -66,7 +67,7 @@ def count_slots(nodes: Iterable[Node], workers: int, cpus: int, gpus: float) -> 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    variables = {"RAY_USAGE_STATS_ENABLED": "0"}
+    variables = {"RAY_USAGE_STATS_ENABLED": "0"} | secrets_environment()
     if address in (None, SLURM):
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         # Tune's actors need workers with their own environment, so those started ahead would go unused.
@@ -114,12 +115,12 @@ def node_processes() -> list[psutil.Process]:
     Ray forgets a worker once it begins to exit, and one that is slow about it outlives the node, with its
     memory and its GPU. Only while the node runs can they be told from other processes.
     """
-    found = []
+    processes = []
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):
             if child.name() == "raylet":
-                found += child.children(recursive=True)
-    return found
+                processes += child.children(recursive=True)
+    return processes
 
 
 def kill_and_wait(processes: list[psutil.Process]) -> None:

@@ -24,6 +24,8 @@ _ROWS = 12
 
 
 class Display:
+    """Shows a search's trials while they run, and its best settings at the end."""
+
     def __init__(self, folder: SearchFolder) -> None:
         self.folder, self.console = folder, Console(stderr=True)
         self.metrics = list(dict.fromkeys([*folder.spec.objective.metrics, "task_accuracy"]))
@@ -67,7 +69,8 @@ class Display:
         means, front = candidates(folder.groups), folder.front()
         shown = list(dict.fromkeys([*front, *objective.ranking(means)]))[: max(_ROWS, len(front))]
         seeds = len(folder.spec.options.seeds)
-        table = self._table("setting", "", caption="validation" + (f", mean of {seeds} seeds" * (seeds > 1)))
+        caption = f"validation, mean of {seeds} seeds" if seeds > 1 else "validation"
+        table = self._table("setting", "", caption=caption)
         for group in shown:
             mark = "best" if group in front[:1] else "front" if group in front else ""
             table.add_row(*self._cells([group.name, mark], group, means[group]))
@@ -106,14 +109,16 @@ class Display:
             *first, box=box.SIMPLE_HEAD, caption=Text(caption), pad_edge=False, collapse_padding=True
         )
         names = [key.removeprefix("model.").replace(".", "\n") for key in self._keys()]
-        for name in ["variant"] * any(self.folder.spec.variants) + names:
+        if any(self.folder.spec.variants):
+            names.insert(0, "variant")
+        for name in names:
             table.add_column(Text(name), overflow="fold")
         for name in self.metrics:
             table.add_column(name.replace("_", "\n"), justify="right")
         return table
 
     def _cells(self, first: Sequence[str], group: Group, scores: Figures) -> list[Text]:
-        variant = [group.setting.variant] * any(self.folder.spec.variants)
+        variant = [group.setting.variant] if any(self.folder.spec.variants) else []
         values = [_short(group.values.get(key, "")) for key in self._keys()]
         cells = (
             *first,

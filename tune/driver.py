@@ -76,7 +76,7 @@ class Dispatcher(tune.Callback):
         scratch = self.folder.path / ".ray"
         shutil.rmtree(scratch, ignore_errors=True)
         # With several workers, the actor only starts Ray Train, and must not take a CPU from them.
-        own = (
+        bundle = (
             {"CPU": self.resources.cpus, "GPU": self.gpus}
             if self.resources.workers == 1
             else {"memory": 2**20}
@@ -89,7 +89,7 @@ class Dispatcher(tune.Callback):
                 storage_path=str(scratch),
                 search_alg=_Source(self),
                 num_samples=-1,
-                resources_per_trial=tune.PlacementGroupFactory([own]),
+                resources_per_trial=tune.PlacementGroupFactory([bundle]),
                 reuse_actors=True,
                 callbacks=[self],
                 trial_dirname_creator=lambda trial: trial.trial_id,
@@ -147,16 +147,23 @@ class Dispatcher(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: Any, **info: Any
     ) -> None:
-        own, request = self.active[trial.trial_id]
-        if result["news"] and own.status is Status.RUNNING:
-            own.epoch, own.val = result["news"]["epoch"], result["news"]["val"]
-            if self.halving is not None and request.judged and own.epoch < request.config.train.epochs:
-                if self.halving.should_stop(own):
-                    own.status, own.reason = Status.STOPPED, f"ASHA stopped it after epoch {own.epoch}."
-                own.save()
+        search_trial, request = self.active[trial.trial_id]
+        if result["news"] and search_trial.status is Status.RUNNING:
+            search_trial.epoch, search_trial.val = result["news"]["epoch"], result["news"]["val"]
+            if (
+                self.halving is not None
+                and request.judged
+                and search_trial.epoch < request.config.train.epochs
+            ):
+                if self.halving.should_stop(search_trial):
+                    search_trial.status, search_trial.reason = (
+                        Status.STOPPED,
+                        f"ASHA stopped it after epoch {search_trial.epoch}.",
+                    )
+                search_trial.save()
         if result["outcome"] is not None:
             self._end(trial.trial_id, result["outcome"])
-        elif own.status is Status.STOPPED or self.stop.is_set():
+        elif search_trial.status is Status.STOPPED or self.stop.is_set():
             actor_of(trial).halt.remote()
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
@@ -204,6 +211,8 @@ class _Source(Searcher):
 
 
 class AshaScheduler:
+    """Asks Ray's ASHA which trials to stop. It replays the trials' stored curves, so a search can resume."""
+
     def __init__(self, spec: Spec, trials: list[Trial]) -> None:
         asha, self.objective = spec.options.asha, spec.objective
         self.scheduler = ASHAScheduler(

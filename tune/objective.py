@@ -17,6 +17,8 @@ Key = TypeVar("Key")
 
 @dataclass(frozen=True)
 class Goal:
+    """A validation metric to maximise or minimise, as in `max task_accuracy`."""
+
     metric: str
     mode: str  # "max" or "min"
 
@@ -29,6 +31,8 @@ class Goal:
 
 @dataclass(frozen=True)
 class Constraint:
+    """A bound that a setting must keep, as in `random_concepts < 0.1`."""
+
     metric: str
     comparison: str
     bound: float
@@ -56,6 +60,8 @@ def _metric(name: str, key: str) -> str:
 
 @dataclass(frozen=True)
 class Objective:
+    """A search's goals, in order of priority, and its constraints."""
+
     goals: tuple[Goal, ...]
     constraints: tuple[Constraint, ...] = ()
 
@@ -65,7 +71,9 @@ class Objective:
 
     def __str__(self) -> str:
         goals = " and ".join(f"{goal.mode} {goal.metric}" for goal in self.goals)
-        limits = " and ".join(f"{one.metric} {one.comparison} {one.bound:g}" for one in self.constraints)
+        limits = " and ".join(
+            f"{limit.metric} {limit.comparison} {limit.bound:g}" for limit in self.constraints
+        )
         return f"{goals} with {limits}" if limits else goals
 
     @property

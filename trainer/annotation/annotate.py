@@ -49,9 +49,11 @@ POOR_AUROC = 0.7
 
 @dataclass(frozen=True)
 class Options:
-    model: str
-    labels: Path | None = None
-    binary: bool = False
+    """The options of `conceptry annotate`."""
+
+    model: str  # a CLIP or SigLIP, by any name that `clip_name` takes
+    labels: Path | None = None  # the user's table, by which phrases are calibrated
+    binary: bool = False  # store 0 or 1, in place of scores
     features: bool = False  # store the model's embeddings, in place of what the shards hold
     cutoffs: Cutoffs = Cutoffs()  # noqa: RUF009  (immutable)
     batch_size: int = 64
@@ -75,7 +77,7 @@ def annotate(data: str, phrase_file: Path, out: Path, options: Options) -> Manif
         clip, classes = Clip(name), shards.manifest.classes
         tokens = torch.cat(
             [
-                clip.tokens([one.text for one in phrases]),
+                clip.tokens([phrase.text for phrase in phrases]),
                 clip.tokenizer([*map(class_text, classes), *UNRELATED]),
             ]
         )
@@ -87,34 +89,38 @@ def annotate(data: str, phrase_file: Path, out: Path, options: Options) -> Manif
         texts = clip.embed_texts(tokens, ranks.device, advance, bf16)
     stored = shards.everything()
     vectors = _in_order_of(stored, embeddings.everything())
-    images, splits = _read_vectors(vectors), [n for n in shards.splits for _ in range(len(shards.split(n)))]
+    images = _read_vectors(vectors)
+    splits = [split for split in shards.splits for _ in range(len(shards.split(split)))]
     fitted = torch.tensor([split == "train" or "train" not in shards.splits for split in splits])
     parts = texts.split([len(phrases), len(classes), len(UNRELATED)])
     tested = torch.tensor([split == "test" for split in splits])  # their labels must not choose the phrases
     seen_labels = torch.from_numpy(stored.labels).masked_fill(tested, UNLABELLED)
     embedded = Embedded(images[fitted], seen_labels[fitted], *parts)
-    trusted, cutoffs = {at for at, own in labels.items() if (own >= 0.5).any()}, options.cutoffs
+    trusted = {place for place, given in labels.items() if (given >= 0.5).any()}
+    cutoffs = options.cutoffs
     if cutoffs.least_score is None and name.endswith(".openai"):
         cutoffs = replace(cutoffs, least_score=OPENAI_LEAST_SCORE)
     dropped = reasons_to_drop(phrases, classes, embedded, cutoffs, trusted)
-    if not (kept := [at for at in range(len(phrases)) if at not in dropped]):
-        reasons = [f"'{phrases[at].text}' {reason}" for at, reason in dropped.items()][:20]
+    if not (kept := [place for place in range(len(phrases)) if place not in dropped]):
+        reasons = [f"'{phrases[place].text}' {reason}" for place, reason in dropped.items()][:20]
         remedy = "Write others, or change --similarity or --least-score. The images need no second pass."
         raise UserError("\n  ".join(["No phrase is left.", *reasons]) + f"\n{remedy}")
-    own = {column: labels[at] for column, at in enumerate(kept) if at in labels}
+    kept_labels = {column: labels[place] for column, place in enumerate(kept) if place in labels}
     scores = _standardised(images @ embedded.phrases[kept].T, fitted)
-    concepts, agreement = _as_concepts([phrases[at].name for at in kept], scores, own, options.binary)
+    names = [phrases[place].name for place in kept]
+    concepts, agreement = _as_concepts(names, scores, kept_labels, options.binary)
     annotator = Annotator(
         model=name,
-        phrases=dict(phrases[at] for at in kept),
-        dropped={phrases[at].text: reason for at, reason in dropped.items()},
+        phrases=dict(phrases[place] for place in kept),
+        dropped={phrases[place].text: reason for place, reason in dropped.items()},
         agreement=agreement,
         recipe=recipe,
     )
     _mention_replaced(shards.manifest, concepts)
     samples = _samples(stored, vectors if options.features else stored, splits, scores)
     base = shards.manifest
-    base = base.model_copy(update={"features": embeddings.manifest.features}) if options.features else base
+    if options.features:
+        base = base.model_copy(update={"features": embeddings.manifest.features})
     source = derived(base, Source(base.source, concepts, classes, samples), annotator=annotator)
     manifest = write_shards(source, out, seed=base.seed, progress=options.progress)
     _remove_embeddings(out / EMBEDDINGS)
@@ -125,7 +131,8 @@ def _recipe(
     shards: ShardSet, phrases: Sequence[Phrase], labels: dict[int, Tensor], model: str, options: Options
 ) -> str:
     digests = {
-        at: hashlib.sha256(own.nan_to_num(-1).numpy().tobytes()).hexdigest() for at, own in labels.items()
+        place: hashlib.sha256(given.nan_to_num(-1).numpy().tobytes()).hexdigest()
+        for place, given in labels.items()
     }
     asked = {"model": model, "binary": options.binary, "features": options.features} | asdict(options.cutoffs)
     return fingerprint_of(
@@ -173,7 +180,7 @@ def _embeddings(clip: Clip, shards: ShardSet, scratch: Path, options: Options, r
 
 
 def _in_order_of(stored: Split, others: Split) -> Split:
-    place = {name: at for at, name in enumerate(others.names)}
+    place = {name: row for row, name in enumerate(others.names)}
     return others.select(torch.tensor([place[name] for name in stored.names]).numpy())
 
 
@@ -197,8 +204,8 @@ def _as_concepts(
 ) -> tuple[list[Concept], dict[str, Agreement]]:
     """Turns `scores` into the values to store, in place."""
     agreement, calibrated = {}, {}
-    for column, own in labels.items():
-        probabilities, agreement[names[column]] = calibrate(scores[:, column], own)
+    for column, given in labels.items():
+        probabilities, agreement[names[column]] = calibrate(scores[:, column], given)
         if probabilities is not None:
             calibrated[column] = (probabilities > 0.5) if binary else probabilities
     if binary:
@@ -207,12 +214,16 @@ def _as_concepts(
         scores.mul_(STEPS_IN_A_DEVIATION).round_().div_(STEPS_IN_A_DEVIATION)
     for column, values in calibrated.items():
         scores[:, column] = values
-    if few := [name for name, one in agreement.items() if one.accuracy is None]:
+    if few := [name for name, scored in agreement.items() if scored.accuracy is None]:
         log.warning(
             "Calibration needs %d present and %d absent labels outside the test split. These lack them: %s.",
-            *(LEAST_OF_EACH, LEAST_OF_EACH, ", ".join(few)),
+            LEAST_OF_EACH,
+            LEAST_OF_EACH,
+            ", ".join(few),
         )
-    if poor := [name for name, one in agreement.items() if one.auroc is not None and one.auroc < POOR_AUROC]:
+    if poor := [
+        name for name, scored in agreement.items() if scored.auroc is not None and scored.auroc < POOR_AUROC
+    ]:
         log.warning("These agree poorly with your labels, so reword or remove them: %s.", ", ".join(poor))
     concepts = [
         Concept(name=name, group=name, kind="binary" if binary or column in calibrated else "continuous")
@@ -231,13 +242,13 @@ def _samples(stored: Split, payloads: Split, splits: Sequence[str], values: Tens
     return [
         Sample(
             name,
-            partial(stored_payload, payloads, at),  # type: ignore[arg-type]
+            partial(stored_payload, payloads, index),  # type: ignore[arg-type]
             None if label == UNLABELLED else label,
             row,
-            splits[at],
-            columns={key: column[at] for key, column in stored.columns.items()},
+            splits[index],
+            columns={key: column[index] for key, column in stored.columns.items()},
         )
-        for at, (name, label, row) in enumerate(
+        for index, (name, label, row) in enumerate(
             zip(stored.names, stored.labels.tolist(), values.numpy(), strict=True)
         )
     ]

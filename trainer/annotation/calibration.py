@@ -29,24 +29,26 @@ def own_labels(
     They are the stored binary concepts of that name, under what `table` gives.
     """
     manifest, stored = shards.manifest, shards.everything()
-    place_of = {name_key(one.name): at for at, one in reversed(list(enumerate(phrases)))}
+    place_of = {name_key(phrase.name): place for place, phrase in reversed(list(enumerate(phrases)))}
     scored = manifest.annotator.phrases if manifest.annotator else {}
     labels = {
-        place_of[name_key(concept.name)]: np.where(stored.known[:, at], stored.concepts[:, at], np.nan)
-        for at, concept in enumerate(manifest.concepts)
+        place_of[name_key(concept.name)]: np.where(stored.known[:, index], stored.concepts[:, index], np.nan)
+        for index, concept in enumerate(manifest.concepts)
         if name_key(concept.name) in place_of and concept.kind == "binary" and concept.name not in scored
     }
     if table is not None:
         listed = read_concept_table(stored, table, encoding)
         for concept, column in zip(listed.concepts, listed.values.T, strict=True):
-            if (at := place_of.get(name_key(concept.name))) is None:
-                hint = suggestion(concept.name, (one.name for one in phrases))
+            if (place := place_of.get(name_key(concept.name))) is None:
+                hint = suggestion(concept.name, (phrase.name for phrase in phrases))
                 raise UserError(f"{table}: the column '{concept.name}' names no phrase. {hint}")
             if concept.kind != "binary":
                 raise UserError(f"{table}: '{concept.name}' must hold yes or no, or be empty.")
-            labels[at] = np.where(np.isnan(column), labels.get(at, np.nan), column)
+            labels[place] = np.where(np.isnan(column), labels.get(place, np.nan), column)
     tested = np.concatenate([np.full(len(shards.split(name)), name == "test") for name in shards.splits])
-    return {at: torch.from_numpy(np.where(tested, np.nan, own)) for at, own in sorted(labels.items())}
+    return {
+        place: torch.from_numpy(np.where(tested, np.nan, given)) for place, given in sorted(labels.items())
+    }
 
 
 def calibrate(scores: Tensor, labels: Tensor) -> tuple[Tensor | None, Agreement]:

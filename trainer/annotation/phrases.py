@@ -15,9 +15,8 @@ from conceptry.shards.tables.table import name_key
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import decode_text, first_bytes, tidy
 
-OPENAI_LEAST_SCORE = (
-    0.25  # the paper's. Another model's cosines have another scale, which these texts measure:
-)
+OPENAI_LEAST_SCORE = 0.25  # the paper's
+# Another model's cosines have another scale, which these texts measure.
 UNRELATED = (
     "a grand piano", "a spreadsheet", "a chess board", "sheet music", "a wedding cake", "a basketball game",
     "a stack of banknotes", "a chest x-ray", "an umbrella", "a pizza", "democracy",
@@ -27,12 +26,16 @@ _LIST_MARK = re.compile(r"^([-*•]|\d+[.)])\s+")  # as in a list that a languag
 
 
 class Phrase(NamedTuple):
+    """A text that images are scored by."""
+
     name: str  # of its concept
     text: str
 
 
 @dataclass(frozen=True)
 class Cutoffs:
+    """The limits past which a phrase is dropped."""
+
     similarity: float = 0.9  # of a repeat, both as a text and in its scores
     least_score: float | None = None  # the mean cosine of a phrase's best images; None is `UNRELATED`'s
 
@@ -71,7 +74,7 @@ def _words(text: str) -> str:
 
 
 class Embedded(NamedTuple):
-    """Rows of length 1."""
+    """The embeddings by which phrases are judged, as rows of length 1."""
 
     images: Tensor  # of the training split
     labels: Tensor  # (N,) theirs
@@ -88,44 +91,48 @@ def reasons_to_drop(
     trusted: Collection[int] = (),
 ) -> dict[int, str]:
     """By a phrase's place. Of two that repeat each other the earlier stays. `trusted` ones always stay."""
-    reasons, best, least = {}, _best_scores(embedded.images, embedded.phrases).tolist(), cutoffs.least_score
-    least = float(_best_scores(embedded.images, embedded.unrelated).median()) if least is None else least
+    reasons, best = {}, _best_scores(embedded.images, embedded.phrases).tolist()
+    least = cutoffs.least_score
+    if least is None:
+        least = float(_best_scores(embedded.images, embedded.unrelated).median())
     texts = torch.cat([embedded.classes, embedded.phrases])
     scores, offset = _score_directions(embedded, texts), len(classes)
-    titles = [*(f"the class '{name}'" for name in classes), *(f"'{one.text}'" for one in phrases)]
-    written = {_words(class_text(name)): at for at, name in enumerate(classes)}
+    titles = [*(f"the class '{name}'" for name in classes), *(f"'{phrase.text}'" for phrase in phrases)]
+    written = {_words(class_text(name)): row for row, name in enumerate(classes)}
     kept = torch.arange(len(texts)) < offset
-    for at in trusted:
-        kept[offset + at], written[_words(phrases[at].text)] = True, offset + at
+    for place in trusted:
+        kept[offset + place], written[_words(phrases[place].text)] = True, offset + place
     for rows in torch.arange(offset, len(texts)).split(CHUNK_ROWS // 16):
         # Texts alone would not do: "a red beak" and "a yellow beak" have a cosine of 0.91.
         alike = torch.minimum(texts[rows] @ texts.T, scores[rows] @ scores.T)
-        for place, others in zip(rows.tolist(), alike, strict=True):
-            if (at := place - offset) in trusted:
+        for row, others in zip(rows.tolist(), alike, strict=True):
+            if (place := row - offset) in trusted:
                 continue
             similarity, nearest = others.where(kept, -1).max(0)
-            if (words := _words(phrases[at].text)) in written:
-                reasons[at] = f"repeats {titles[written[words]]}"
+            if (words := _words(phrases[place].text)) in written:
+                reasons[place] = f"repeats {titles[written[words]]}"
             elif cutoffs.similarity < 1 and similarity >= cutoffs.similarity:
-                reasons[at] = f"repeats {titles[nearest]} (similarity {similarity:.2f})"
-            elif best[at] <= least:
-                reasons[at] = f"is shown by no image (its best score {best[at]:.3f}, not above {least:.3f})"
+                reasons[place] = f"repeats {titles[nearest]} (similarity {similarity:.2f})"
+            elif best[place] <= least:
+                score = best[place]
+                reasons[place] = f"is shown by no image (its best score {score:.3f}, not above {least:.3f})"
             else:
-                kept[place], written[words] = True, place
+                kept[row], written[words] = True, row
     return reasons
 
 
 def _best_scores(images: Tensor, texts: Tensor) -> Tensor:
     best = torch.empty(len(texts), 0)
-    for some in images.split(CHUNK_ROWS):
-        best = torch.cat([best, texts @ some.T], 1)
+    for chunk in images.split(CHUNK_ROWS):
+        best = torch.cat([best, texts @ chunk.T], 1)
         best = best.topk(min(BEST_IMAGES, best.shape[1]), 1).values
     return best.mean(1)
 
 
 def _score_directions(embedded: Embedded, texts: Tensor) -> Tensor:
     """Rows whose products are the correlations of the texts' scores among images of one class."""
-    images, (_, places, counts) = embedded.images, embedded.labels.unique(True, True, True)
+    images = embedded.images
+    _, places, counts = embedded.labels.unique(return_inverse=True, return_counts=True)
     means = torch.zeros(len(counts), images.shape[1]).index_add_(0, places, images) / counts[:, None]
     centred = images - means[places]
     variances, axes = torch.linalg.eigh((centred.T @ centred).double())

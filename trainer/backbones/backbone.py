@@ -33,6 +33,8 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 
 class BackboneConfig(Frozen):
+    """The `backbone` section of a config: which image encoder, its weights, and how it trains."""
+
     name: str = Field("resnet18.a1_in1k", description="A timm model, `open_clip:MODEL` or `tiny`.")
     pretrained: bool = Field(True, description="Start from timm's weights, which are downloaded once.")
     weights: str | None = Field(
@@ -68,7 +70,7 @@ class BackboneConfig(Frozen):
             )
         if self.frozen:
             frozen = Idle("the backbone is frozen", "set backbone.frozen=false")
-            keys = ("train.backbone_lr", "train.decay_embeddings", "backbone.batch_norm_group")
+            keys = ("train.backbone_lr", "backbone.batch_norm_group")
             idle |= dict.fromkeys(keys, frozen)
             idle["backbone.batch_norm"] = frozen._replace(accepted=("grouped", "frozen"))
         return idle
@@ -175,7 +177,7 @@ class Backbone(nn.Module):
         return {
             f"body.{name}"
             for name, _ in self.body.named_parameters()
-            if any(fnmatchcase(name, one) or name.startswith(f"{one}.") for one in patterns)
+            if any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for pattern in patterns)
         }
 
     def train(self, mode: bool = True) -> Self:
@@ -247,6 +249,7 @@ def _timm_model(
             f"\nIf this machine has no connection, run `conceptry fetch backbone.name={shlex.quote(name)}` "
             "on one that has, such as the login node, or set backbone.weights to a local file."
         )
-        raise UserError(f"The backbone '{name}' could not be loaded: {error}{remedy * download}") from error
+        problem = f"The backbone '{name}' could not be loaded: {error}"
+        raise UserError(problem + remedy if download else problem) from error
     preprocessing = timm.data.resolve_model_data_config(model)
     return model, preprocessing["mean"], preprocessing["std"]

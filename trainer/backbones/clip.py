@@ -31,7 +31,8 @@ def clip_name(given: str) -> str:
     name = given.removeprefix(OPEN_CLIP).removeprefix("hf-hub:").removeprefix("local-dir:")
     if (folder := Path(name).expanduser()).is_dir():
         return str(folder.resolve())
-    open_clip, (architecture, _, tag) = _library(), name.partition("/")
+    open_clip = _library()
+    architecture, _, tag = name.partition("/")
     if architecture in open_clip.list_models():
         if not (repository := open_clip.get_pretrained_cfg(architecture, tag).get("hf_hub")):
             tags = ", ".join(open_clip.list_pretrained_tags_by_model(architecture)) or "none"
@@ -57,7 +58,7 @@ def clip_config(name: str) -> dict[str, Any]:
 
 
 class ImageTower(nn.Module):
-    """Its embeddings have the length √width, so that a phrase's cosine is linear in them."""
+    """A CLIP's image encoder. Its embeddings have the length √width, so that cosines are linear in them."""
 
     def __init__(self, visual: nn.Module) -> None:
         super().__init__()
@@ -75,7 +76,7 @@ class ImageTower(nn.Module):
 
 
 class Clip:
-    """`name` is as `clip_name` gives it."""
+    """A loaded CLIP or SigLIP, with both towers and its tokenizer. `name` is as `clip_name` gives it."""
 
     def __init__(self, name: str) -> None:
         open_clip = _library()
@@ -104,7 +105,8 @@ class Clip:
     def tokens(self, texts: Sequence[str]) -> Tensor:
         """Refuses a text that the model would cut short."""
         tokens = self.tokenizer(list(texts))
-        if cut := (tokens == self.tokenizer([f"{text} x" for text in texts])).all(1).nonzero().tolist():
+        with_another_word = self.tokenizer([f"{text} x" for text in texts])
+        if cut := (tokens == with_another_word).all(1).nonzero().tolist():
             raise UserError(
                 f"The phrase '{texts[cut[0][0]][:60]}...' is past the limit of {tokens.shape[1]} tokens that "
                 f"{self.name} reads. Shorten it."

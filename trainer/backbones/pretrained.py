@@ -68,10 +68,10 @@ def load_local_weights(body: nn.Module, path: Path, name: str, allow_spare: bool
             f"another shape. It needs {key} of shape {tuple(needed[key].shape)}, and the file {has}. "
             "Name the backbone that the file was saved from."
         )
-    heads = getattr(body, "pretrained_cfg", {}).get("classifier") or ()
-    heads = tuple(
-        f"{head}." for head in ("head", "fc", "classifier", *([heads] if isinstance(heads, str) else heads))
-    )
+    classifiers = getattr(body, "pretrained_cfg", {}).get("classifier") or ()
+    if isinstance(classifiers, str):
+        classifiers = [classifiers]
+    heads = tuple(f"{head}." for head in ("head", "fc", "classifier", *classifiers))
     buffers = dict(body.named_buffers())
     spare = [
         key
@@ -145,8 +145,8 @@ def _under_prefix(stored: dict[str, Tensor], needed: dict[str, Tensor], path: Pa
     """The tensors behind the prefix, such as `backbone.`, under which most of the keys are found."""
     first = next(iter(needed))
     prefixes = {key.removesuffix(first) for key in stored if key == first or key.endswith(f".{first}")}
-    found = {prefix: sum(prefix + key in stored for key in needed) for prefix in sorted(prefixes)}
-    best = [prefix for prefix, count in found.items() if count == max(found.values())] or [""]
+    matches = {prefix: sum(prefix + key in stored for key in needed) for prefix in sorted(prefixes)}
+    best = [prefix for prefix, count in matches.items() if count == max(matches.values())] or [""]
     if len(best) > 1 and best[0]:
         raise UserError(
             f"{path} holds a backbone under both '{best[0]}' and '{best[1]}'. Save one of them alone."

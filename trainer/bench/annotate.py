@@ -36,10 +36,8 @@ def benchmark_annotate(model: str, images: int, precision: Precision, repeats: i
     options = Options(name, cutoffs=Cutoffs(1, -1), precision=precision, progress=False)
     with tempfile.TemporaryDirectory() as scratch:
         folder, numbers = Path(scratch), itertools.count()
-        photos, files = (
-            [made_photo(at) for at in range(PHOTOS)],
-            [folder / f"{at}.jpg" for at in range(images)],
-        )
+        photos = [made_photo(seed) for seed in range(PHOTOS)]
+        files = [folder / f"{number}.jpg" for number in range(images)]
         for file, photo in zip(files, itertools.cycle(photos)):
             file.write_bytes(photo)
         samples = [Sample(file.name, file, 0, np.zeros(0, np.float32), "train") for file in files]

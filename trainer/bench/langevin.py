@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class Case(NamedTuple):
+    """The sizes of a chain: the features' width, the concepts, the batch, and each concept's hidden units."""
+
     width: int
     concepts: int
     rows: int = 128
@@ -82,12 +84,12 @@ def baselines(
 
 
 def own_settings(weights: EnergyWeights) -> dict[str, ChainSettings]:
-    own = {"auto": SETTINGS}
+    variants = {"auto": SETTINGS}
     if SETTINGS.form_for(*weights.weight.shape) == "hidden":
-        own["direct"] = replace(SETTINGS, form="direct")
+        variants["direct"] = replace(SETTINGS, form="direct")
     if weights.weight.is_cuda:
-        own["direct-bf16"] = replace(SETTINGS, form="direct", precision="bf16")
-    return own
+        variants["direct-bf16"] = replace(SETTINGS, form="direct", precision="bf16")
+    return variants
 
 
 def _sampling(sampler: Sampler, z: Tensor, weights: EnergyWeights) -> Variant:

@@ -43,7 +43,9 @@ def benchmark_loader(
     with tempfile.TemporaryDirectory() as scratch:
         split = _training_split(data or _write_photos(Path(scratch)))
         options = LoaderOptions(
-            Preprocessing(image_size=IMAGE_SIZE), min(_BATCH_SIZE, len(split)), workers=workers
+            Preprocessing(image_size=IMAGE_SIZE, reduced_jpeg=True),
+            min(_BATCH_SIZE, len(split)),
+            workers=workers,
         )
         steps = batches * max(1, workers)
         images = steps * options.batch_size
@@ -110,10 +112,11 @@ def _drain(batches: Iterable[torch.Tensor], expected: int) -> None:
 
 
 def _write_photos(folder: Path) -> Path:
-    concepts = [Concept(name=f"concept {at}", group="all") for at in range(112)]
+    concepts = [Concept(name=f"concept {number}", group="all") for number in range(112)]
     values = np.zeros(len(concepts), np.float32)
     samples = [
-        Sample(f"photo {at}", partial(made_photo, at), 0, values, "train") for at in range(_MADE_IMAGES)
+        Sample(f"photo {number}", partial(made_photo, number), 0, values, "train")
+        for number in range(_MADE_IMAGES)
     ]
     write_shards(Source("made photos", concepts, ["photo"], samples), folder, progress=False)
     return folder

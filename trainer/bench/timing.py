@@ -12,6 +12,8 @@ from conceptry.trainer.distributed.devices import device_name
 
 @dataclass(frozen=True)
 class Row:
+    """The timing of one variant in one case. `p20` and `p80` are percentiles of its seconds."""
+
     case: str
     variant: str
     seconds: float  # the median
@@ -51,9 +53,11 @@ def summarize(case: str, samples: Mapping[str, list[float]]) -> list[Row]:
     """Rows from each variant's seconds, one figure a round. The first variant is the baseline."""
     seconds = torch.tensor(list(samples.values()), dtype=torch.float64)
     rows = []
-    for name, own in zip(samples, seconds, strict=True):
-        p20, median, p80 = own.quantile(own.new_tensor([0.2, 0.5, 0.8])).tolist()
-        rows.append(Row(case, name, median, p20, p80, len(own), (own / seconds[0]).quantile(0.5).item()))
+    for name, rounds in zip(samples, seconds, strict=True):
+        p20, median, p80 = rounds.quantile(rounds.new_tensor([0.2, 0.5, 0.8])).tolist()
+        rows.append(
+            Row(case, name, median, p20, p80, len(rounds), (rounds / seconds[0]).quantile(0.5).item())
+        )
     return rows
 
 

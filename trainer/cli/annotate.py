@@ -61,5 +61,7 @@ def annotate(
             f"{out} holds {len(manifest.concepts):,} concepts for {images:,} images. They are "
             f"model-labelled, by {manifest.annotator.model}."
         )
-        then = f"train phrases-cbm {shlex.quote(f'data.path={out}')}"
-        print(f"Next: conceptry {then if manifest.features else f'embed {shlex.quote(str(out))} --out DIR'}")
+        if manifest.features:
+            print(f"Next: conceptry train phrases-cbm {shlex.quote(f'data.path={out}')}")
+        else:
+            print(f"Next: conceptry embed {shlex.quote(str(out))} --out DIR")

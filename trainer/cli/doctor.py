@@ -21,11 +21,17 @@ def doctor(
 
     if gpu:
         report = examine_gpus()
-        print_json(report) if as_json else print_checks(report)
+        if as_json:
+            print_json(report)
+        else:
+            print_checks(report)
         raise typer.Exit(0 if report["passed"] else 1)
     if (findings := examine()) is None:
         return
-    print_json(findings) if as_json else _print_findings(findings)
+    if as_json:
+        print_json(findings)
+    else:
+        _print_findings(findings)
     if not findings["all_reduce"]["correct"]:
         raise typer.Exit(1)
 
@@ -61,9 +67,8 @@ def _print_findings(findings: dict[str, Any]) -> None:
     for rank in findings["ranks"]:
         print("\nrank {rank} on {host}: {device} ({hardware}), {cpus} CPU(s)".format_map(rank))
         for backend, obstacle in rank["kernel_backends"].items():
-            print(
-                f"  Langevin back end {backend}: {'usable' if obstacle is None else f'unusable: {obstacle}'}"
-            )
+            state = "usable" if obstacle is None else f"unusable: {obstacle}"
+            print(f"  Langevin back end {backend}: {state}")
     trial = findings["all_reduce"]
     print(
         f"\nall-reduce of {trial['bytes'] >> 20} MiB over {len(findings['ranks'])} rank(s) with "

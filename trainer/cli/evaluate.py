@@ -45,7 +45,10 @@ def evaluate(
         audit = evaluation.evaluate(run, split, data, extras=extras)
     if audit is None:
         return
-    print_json(audit.model_dump()) if as_json else terminal.print_audit(audit)
+    if as_json:
+        print_json(audit.model_dump())
+    else:
+        terminal.print_audit(audit)
 
 
 def report(

@@ -57,8 +57,8 @@ def kernel(device: torch.device, folder: Path) -> Rows:
             settings = replace(settings, steps=5, step_size=0.2)  # so that a faulty drift shows
             expected = Sampler(settings, "reference", cpu)(z, weights, **where)  # type: ignore[arg-type]
             fused = Sampler(settings, device.type, device)  # type: ignore[arg-type]
-            found = fused(z.to(device), weights.to(device), **where)  # type: ignore[arg-type]
-            error = float((found.cpu() - expected).abs().max())
+            actual = fused(z.to(device), weights.to(device), **where)  # type: ignore[arg-type]
+            error = float((actual.cpu() - expected).abs().max())
             yield _verdict(f"{case} {variant}", "largest error", error, CHECK_TOLERANCE[settings.precision])
 
 
@@ -148,9 +148,11 @@ def _train(model: str, device: torch.device, folder: Path, settings: dict[str, A
     return run.train(load_config(f"digits-{model}", _overrides(device, folder, settings)))
 
 
-def _weight_gap(one: RunFolder, other: RunFolder) -> float:
-    first, second = (load_checkpoint(checkpoint_paths(run.checkpoints)[0]).network for run in (one, other))
-    return max(float((first[name] - second[name]).abs().max()) for name in first)
+def _weight_gap(first: RunFolder, second: RunFolder) -> float:
+    first_weights, second_weights = (
+        load_checkpoint(checkpoint_paths(run.checkpoints)[0]).network for run in (first, second)
+    )
+    return max(float((first_weights[name] - second_weights[name]).abs().max()) for name in first_weights)
 
 
 if __name__ == "__main__":

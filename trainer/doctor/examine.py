@@ -36,7 +36,7 @@ LINES_OF_A_FAILURE = 25
 def examine() -> dict[str, Any] | None:
     """The findings on rank 0, and None on the others."""
     with join_ranks(need_group=True) as ranks:
-        own = {
+        this_rank = {
             "rank": ranks.rank,
             "host": socket.gethostname(),
             "device": str(ranks.device),
@@ -46,7 +46,7 @@ def examine() -> dict[str, Any] | None:
         }
         findings = {
             "versions": versions(),
-            "ranks": ranks.all_gather(own),
+            "ranks": ranks.all_gather(this_rank),
             "all_reduce": all_reduce_trial(ranks),
         }
         return findings if ranks.is_main else None
@@ -115,6 +115,6 @@ def _run_check(name: str, device: str, seconds: float) -> dict[str, Any]:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         rows = [json.loads(line) for line in results.read_text().splitlines()]
-        said = messages.read_text(errors="replace").splitlines()[-LINES_OF_A_FAILURE:]
+        last_lines = messages.read_text(errors="replace").splitlines()[-LINES_OF_A_FAILURE:]
     passed = failure is None and all(row.get("passed") is not False for row in rows)
-    return {"passed": passed, "rows": rows, "error": failure and "\n".join([failure, *said])}
+    return {"passed": passed, "rows": rows, "error": failure and "\n".join([failure, *last_lines])}

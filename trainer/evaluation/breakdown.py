@@ -16,28 +16,29 @@ from conceptry.trainer.metrics.statistics import Array, defined, ratio, wilson_i
 from conceptry.trainer.metrics.table import CONDITIONS, METRICS, NO_ANSWER, PER_SUBGROUP, Predictions
 from conceptry.trainer.parts.task import Task
 from conceptry.utils.errors import UserError, suggestion
-from conceptry.utils.files import csv_text, distinct_names
 from conceptry.utils.outputs import Outputs
-from conceptry.utils.splits import natural_order
+from conceptry.utils.spreadsheets import csv_text, distinct_names
+from conceptry.utils.text import natural_order
 
 MOST_SUBGROUPS, UNKNOWN = 200, "(unknown)"
 CELLS_AT_ONCE = 5_000_000
 
 
 class Membership(NamedTuple):
-    """For each sample of a split."""
+    """Which subgroup each sample of a split is in, and whose sample it is."""
 
     values: list[str]  # its subgroup
     individuals: list[str] | None  # its `group` in the shards, such as its patient
 
 
 def class_scores(task: Task, predictions: Predictions) -> list[ClassScores]:
-    (said, true), count = predictions.answers("task_accuracy"), len(task.classes)
+    predicted, true = predictions.answers("task_accuracy")
+    count = len(task.classes)
     confusion: list[dict[str, int]] = [{} for _ in task.classes]
-    for pair, samples in zip(*np.unique(true * count + said, return_counts=True), strict=True):
+    for pair, samples in zip(*np.unique(true * count + predicted, return_counts=True), strict=True):
         confusion[pair // count][task.classes[pair % count]] = int(samples)
-    table = []
-    for name, row, claims in zip(task.classes, confusion, np.bincount(said, minlength=count), strict=True):
+    table, times_predicted = [], np.bincount(predicted, minlength=count)
+    for name, row, claims in zip(task.classes, confusion, times_predicted, strict=True):
         hits, total = row.get(name, 0), sum(row.values())
         figures = {"recall": (hits, total), "precision": (hits, claims), "f1": (2 * hits, total + claims)}
         measured = {key: defined(ratio(*parts)) for key, parts in figures.items()}
@@ -51,16 +52,16 @@ def subgroup_values(split: Split, name: str) -> Membership:
     concepts = {concept.name: concept for concept in attributes(manifest.concepts, ())}
     concepts |= value_groups(manifest.concepts)
     known = [*split.columns, *concepts, "label"]
-    found = name if name in known else next((key for key in known if name_key(key) == name_key(name)), None)
-    if found is None:
+    column = name if name in known else next((key for key in known if name_key(key) == name_key(name)), None)
+    if column is None:
         raise UserError(
             f"--by {name}: the shards have no such column or concept. {suggestion(name, known)} "
             "`conceptry shard table --keep` and `conceptry relabel --keep` store a column."
         )
-    if found in split.columns:
-        cells = list(split.columns[found])
-    elif found in concepts:
-        columns, words = concepts[found].columns, concepts[found].values
+    if column in split.columns:
+        cells = list(split.columns[column])
+    elif column in concepts:
+        columns, words = concepts[column].columns, concepts[column].values
         rows = zip(split.concepts[:, columns].tolist(), split.known[:, columns].tolist(), strict=True)
         cells = [_value_text(row, words) if all(given) else "" for row, given in rows]
     else:
@@ -75,17 +76,19 @@ def subgroup_values(split: Split, name: str) -> Membership:
 
 
 def _value_text(row: Sequence[float], words: Sequence[str]) -> str:
-    return " + ".join(word for word, on in zip(words, row, strict=False) if on > 0.5) or f"{row[0]:g}"
+    return " + ".join(word for word, value in zip(words, row, strict=False) if value > 0.5) or f"{row[0]:g}"
 
 
 def subgroups(predictions: Predictions, membership: Membership) -> Subgroups:
     values, individuals = membership
     cells, groups = np.array(values, object), []
     for value in sorted(set(values), key=natural_order):
-        part = _of_rows(predictions, rows := np.flatnonzero(cells == value))
+        rows = np.flatnonzero(cells == value)
+        part = _of_rows(predictions, rows)
         people = None if individuals is None else len({individuals[row] or row for row in rows})
         figures = {name: defined(METRICS[name].compute(part)) for name in PER_SUBGROUP}
-        interval = wilson_interval(int(np.equal(*part.answers("task_accuracy")).sum()), len(part.label))
+        predicted, true = part.answers("task_accuracy")
+        interval = wilson_interval(int((predicted == true).sum()), len(rows))
         groups.append(
             Subgroup(value=value, samples=len(rows), individuals=people, interval=interval, **figures)
         )
@@ -95,9 +98,9 @@ def subgroups(predictions: Predictions, membership: Membership) -> Subgroups:
 
 def _of_rows(predictions: Predictions, rows: Array | slice) -> Predictions:
     def concepts() -> Iterator[ConceptColumn]:
-        for one in predictions.concepts():
-            parts = {name: getattr(one, name)[rows] for name in ("values", "ranking", "truth", "known")}
-            yield replace(one, **parts)
+        for column in predictions.concepts():
+            parts = {name: getattr(column, name)[rows] for name in ("values", "ranking", "truth", "known")}
+            yield replace(column, **parts)
 
     predicted = {name: labels[rows] for name, labels in predictions.predicted.items()}
     return Predictions(predictions.label[rows], predictions.log_probabilities[:, rows], predicted, concepts)
@@ -115,12 +118,11 @@ def write_samples(
     step = max(1, CELLS_AT_ONCE // (2 * len(task.concepts) + len(task.classes)))
     with outputs.writing(), outputs.staged(path.name).open("w", encoding="utf-8", newline="") as file:
         for start in range(0, len(split), step):
-            headings, columns = zip(
-                *_sample_columns(split, task, predictions, slice(start, start + step)), strict=True
-            )
-            file.write(
-                csv_text([distinct_names(headings)] * (start == 0)) + csv_text(zip(*columns, strict=True))
-            )
+            rows = slice(start, start + step)
+            headings, columns = zip(*_sample_columns(split, task, predictions, rows), strict=True)
+            if start == 0:
+                file.write(csv_text([distinct_names(headings)]))
+            file.write(csv_text(zip(*columns, strict=True)))
 
 
 def _sample_columns(
@@ -131,28 +133,27 @@ def _sample_columns(
     def named(labels: Array) -> list[str]:
         return ["" if label == NO_ANSWER else task.classes[label] for label in labels.tolist()]
 
-    own, probabilities = part.predicted["task_accuracy"], np.exp(part.log_probabilities)
-    yield "image", [split.names[at] for at in ids]
+    predicted, probabilities = part.predicted["task_accuracy"], np.exp(part.log_probabilities)
+    yield "image", [split.names[index] for index in ids]
     yield "label", named(part.label)
-    yield "predicted", named(own)
-    yield "right", (own == part.label).astype(int).tolist()
+    yield "predicted", named(predicted)
+    yield "right", (predicted == part.label).astype(int).tolist()
     yield "confidence", _brief(probabilities.max(0))
-    yield from ((name, [cells[at] for at in ids]) for name, cells in split.columns.items())
-    for condition in (name for name in CONDITIONS[1:] if name in part.predicted):
-        yield f"predicted with {condition}", named(part.predicted[condition])
-    yield from (
-        (f"probability of {name}", _brief(row)) for name, row in zip(task.classes, probabilities, strict=True)
-    )
+    yield from ((name, [cells[index] for index in ids]) for name, cells in split.columns.items())
+    for condition in CONDITIONS[1:]:
+        if condition in part.predicted:
+            yield f"predicted with {condition}", named(part.predicted[condition])
+    for name, row in zip(task.classes, probabilities, strict=True):
+        yield f"probability of {name}", _brief(row)
     for concept, column in zip(task.attributes, part.concepts(), strict=True):
-        said, true = (
-            [concept.values[at] for at in one.argmax(1)] if concept.values else _brief(one)
-            for one in (column.values, column.truth)
-        )
-        yield concept.name, said
-        yield (
-            f"true {concept.name}",
-            [one if given else "" for one, given in zip(true, column.known, strict=True)],
-        )
+        yield concept.name, _concept_cells(column.values, concept.values)
+        true = zip(_concept_cells(column.truth, concept.values), column.known, strict=True)
+        yield f"true {concept.name}", [cell if known else "" for cell, known in true]
+
+
+def _concept_cells(values: Array, words: Sequence[str]) -> Sequence[object]:
+    """A categorical concept's likeliest word, or any other's number."""
+    return [words[place] for place in values.argmax(1)] if words else _brief(values)
 
 
 def _brief(values: Array) -> list[object]:

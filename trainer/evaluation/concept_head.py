@@ -70,9 +70,10 @@ def concept_head(
     right, weight = predicted == encoded.label.numpy(), head.weight.detach().cpu()
     weights = {}
     for name, row in zip(task.classes, weight, strict=True):
-        used = row.abs().argsort(descending=True, stable=True)[: int((row.abs() > SMALLEST_WEIGHT).sum())]
+        largest_first = row.abs().argsort(descending=True, stable=True)
+        used = largest_first[: int((row.abs() > SMALLEST_WEIGHT).sum())]
         listed = used[: None if sparsity_of(model) else LISTED_IF_DENSE].tolist()
-        weights[name] = {task.concepts[at].name: float(row[at]) for at in listed}
+        weights[name] = {task.concepts[column].name: float(row[column]) for column in listed}
     return ConceptHead(
         effective_concepts=effective_concepts(weight),
         accuracy=float(right.mean()),
@@ -93,13 +94,13 @@ def _control(network: Network, projections: Projections, right: Array) -> Random
     solution = fit_sparse(problem, classes, sparsity) if sparsity else _fit_dense(problem, classes)
     weight, bias = (tensor.cpu() for tensor in problem.in_data_units(solution))
     scored = projections.scored
-    theirs = torch.cat(
+    predicted = torch.cat(
         [(scored.concept_logits[rows] @ weight.T + bias).argmax(1) for rows in scored.chunks()]
     )
-    gains = right.astype(float) - (theirs == scored.label).numpy()
+    gains = right.astype(float) - (predicted == scored.label).numpy()
     lead, margin = float(gains.mean()), 1.96 * float(gains.std()) / len(gains) ** 0.5
     return RandomControl(
-        accuracy=float((theirs == scored.label).double().mean()),
+        accuracy=float((predicted == scored.label).double().mean()),
         directions=weight.shape[1],
         effective_concepts=effective_concepts(solution[:, :-1]),
         samples=len(label),
@@ -112,11 +113,12 @@ def _fit_dense(problem: Problem, classes: int) -> Tensor:
     """With the ridge that does best on a held-out fifth. The rows are in random order."""
     held = torch.arange(len(problem.label), device=problem.label.device) < len(problem.label) // 5
     rest, check = (problem._replace(shares=problem.shares * rows) for rows in (~held, held))
-    solution, best = problem.start(classes), (float("inf"), RIDGES[0], problem.start(classes))
+    solution = problem.start(classes)
+    least_loss, best_ridge, best_solution = float("inf"), RIDGES[0], problem.start(classes)
     for ridge in RIDGES:
         solution = solve(rest, solution, 0.0, ridge, ridge / 20)
-        if (loss := check.loss((problem.inputs @ solution.T).log_softmax(1))) >= best[0]:
+        loss = check.loss((problem.inputs @ solution.T).log_softmax(1))
+        if loss >= least_loss:
             break
-        best = loss, ridge, solution
-    _, ridge, solution = best
-    return solve(problem, solution, 0.0, ridge, ridge / 20)
+        least_loss, best_ridge, best_solution = loss, ridge, solution
+    return solve(problem, best_solution, 0.0, best_ridge, best_ridge / 20)

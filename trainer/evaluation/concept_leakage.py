@@ -33,8 +33,10 @@ def concept_leakage(
     """`values` are the predicted concepts, of rows in random order. None with too few samples."""
     if len(values) < LEAST_SAMPLES:
         return None
-    said, true, known = (np.ascontiguousarray(one.numpy().T) for one in (values.double(), *truth[:2]))
-    figures = {"ctl": ctl(said, true, known, truth.label.numpy()), "icl": icl(said, true, known)}
+    predicted, true, known = (
+        np.ascontiguousarray(tensor.numpy().T) for tensor in (values.double(), truth.concepts, truth.known)
+    )
+    figures = {"ctl": ctl(predicted, true, known, truth.label.numpy()), "icl": icl(predicted, true, known)}
     if impurity:
         columns = binary.nonzero()[:, 0]
         columns = columns[seeded_rows(len(columns), MOST_PROBED)]
@@ -43,37 +45,42 @@ def concept_leakage(
             (truth.concepts[:, columns] > 0.5).float(),
             truth.known[:, columns],
         )
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            figures |= {"ois": ois(*probed), "nis": nis(*probed)} if len(columns) else {}
-    return ConceptLeakage(samples=len(values), **{name: defined(one) for name, one in figures.items()})
+        if len(columns):
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                figures |= {"ois": ois(*probed), "nis": nis(*probed)}
+    return ConceptLeakage(samples=len(values), **{name: defined(figure) for name, figure in figures.items()})
 
 
-def ctl(said: Array, true: Array, known: Array, label: Array) -> float:
+def ctl(predicted: Array, true: Array, known: Array, label: Array) -> float:
     """All but `label` are (K, N)."""
 
-    def excess(predicted: Array, actual: Array, labels: Array) -> float:
-        gained = information(predicted, labels, classes=True) - information(actual, labels, classes=True)
+    def excess(estimate: Array, actual: Array, labels: Array) -> float:
+        gained = information(estimate, labels, classes=True) - information(actual, labels, classes=True)
         return ratio(max(gained, 0), _counted(labels, labels))
 
-    given = zip(said, true, known, strict=True)
+    given = zip(predicted, true, known, strict=True)
     return nanmean(
-        excess(p[rows], c[rows], label[rows]) for p, c, rows in given if rows.sum() >= LEAST_SAMPLES
+        excess(predicted_column[rows], true_column[rows], label[rows])
+        for predicted_column, true_column, rows in given
+        if rows.sum() >= LEAST_SAMPLES
     )
 
 
-def icl(said: Array, true: Array, known: Array) -> float:
+def icl(predicted: Array, true: Array, known: Array) -> float:
     """Over a seeded draw of the pairs, which grow with the square of the concepts."""
-    firsts, seconds = np.triu_indices(len(said), 1)
+    firsts, seconds = np.triu_indices(len(predicted), 1)
     drawn = seeded_rows(len(firsts), MOST_PAIRS).numpy()
 
     @cache
-    def own(predicted: bool, column: int, rows_used: bytes) -> float:
-        values = (said if predicted else true)[column][np.frombuffer(rows_used, bool)]
+    def self_information(of_predictions: bool, column: int, rows_used: bytes) -> float:
+        values = (predicted if of_predictions else true)[column][np.frombuffer(rows_used, bool)]
         return information(values, values)
 
-    def shared(predicted: bool, pair: list[int], rows: Array) -> float:
-        scale = math.sqrt(math.prod(own(predicted, column, rows.tobytes()) for column in pair))
-        return information(*(said if predicted else true)[pair][:, rows]) / scale if scale else 0.0
+    def shared(of_predictions: bool, pair: list[int], rows: Array) -> float:
+        first, second = (predicted if of_predictions else true)[pair][:, rows]
+        alone = (self_information(of_predictions, column, rows.tobytes()) for column in pair)
+        scale = math.sqrt(math.prod(alone))
+        return information(first, second) / scale if scale else 0.0
 
     excesses = []
     for pair in np.stack([firsts[drawn], seconds[drawn]], 1).tolist():
@@ -82,34 +89,35 @@ def icl(said: Array, true: Array, known: Array) -> float:
     return nanmean(excesses)
 
 
-def information(one: Array, other: Array, *, classes: bool = False) -> float:
+def information(first: Array, second: Array, *, classes: bool = False) -> float:
     """Mutual information in nats. A column of few values is discrete, and so is `other` under `classes`."""
-    discrete = [len(np.unique(column)) <= MOST_DISCRETE for column in (one, other)]
+    discrete = [len(np.unique(column)) <= MOST_DISCRETE for column in (first, second)]
     discrete[1] |= classes
     if all(discrete):
-        return _counted(one, other)
-    jitter = JITTER * np.random.RandomState(0).standard_normal((2, len(one)))
+        return _counted(first, second)
+    jitter = JITTER * np.random.RandomState(0).standard_normal((2, len(first)))
     if not any(discrete):
-        return max(_kraskov(one / one.std() + jitter[0], other / other.std() + jitter[1]), 0.0)
-    labels, values = (one, other) if discrete[0] else (other, one)
+        return max(_kraskov(first / first.std() + jitter[0], second / second.std() + jitter[1]), 0.0)
+    labels, values = (first, second) if discrete[0] else (second, first)
     return max(_ross(values / values.std() + jitter[0], labels), 0.0)
 
 
-def _counted(one: Array, other: Array) -> float:
-    first, second = (np.unique(column, return_inverse=True)[1] for column in (one, other))
+def _counted(first: Array, second: Array) -> float:
+    first_codes, second_codes = (np.unique(column, return_inverse=True)[1] for column in (first, second))
 
     def entropy(codes: Array) -> float:
         shares = np.unique(codes, return_counts=True)[1] / len(codes)
         return float(-(shares * np.log(shares)).sum())
 
-    return max(entropy(first) + entropy(second) - entropy(first * (second.max() + 1) + second), 0.0)
+    joint_codes = first_codes * (second_codes.max() + 1) + second_codes
+    return max(entropy(first_codes) + entropy(second_codes) - entropy(joint_codes), 0.0)
 
 
-def _kraskov(one: Array, other: Array) -> float:
-    points = np.stack([one, other], 1)
+def _kraskov(first: Array, second: Array) -> float:
+    points = np.stack([first, second], 1)
     radii = KDTree(points).query(points, [NEIGHBOURS + 1], p=math.inf)[0][:, 0]
-    near = sum(digamma(_closer_than(column, radii)).mean() for column in (one, other))
-    return float(digamma(len(one)) + digamma(NEIGHBOURS) - near)
+    near = sum(digamma(_closer_than(column, radii)).mean() for column in (first, second))
+    return float(digamma(len(first)) + digamma(NEIGHBOURS) - near)
 
 
 def _ross(values: Array, labels: Array) -> float:
@@ -126,8 +134,8 @@ def _ross(values: Array, labels: Array) -> float:
     gaps = np.where((places == inside) & (labels[inside] == labels[:, None]), values[inside], np.inf)
     neighbours = np.minimum(NEIGHBOURS, sizes[labels] - 1)
     radii = np.sort(np.abs(gaps - values[:, None]))[np.arange(len(order)), neighbours - 1]
-    each = digamma(neighbours) - digamma(sizes[labels]) - digamma(_closer_than(values, radii))
-    return float(digamma(len(order)) + each.mean())
+    terms = digamma(neighbours) - digamma(sizes[labels]) - digamma(_closer_than(values, radii))
+    return float(digamma(len(order)) + terms.mean())
 
 
 def _closer_than(values: Array, radii: Array) -> Array:
@@ -136,11 +144,11 @@ def _closer_than(values: Array, radii: Array) -> Array:
     return np.maximum(ordered.searchsorted(values + radii, "right") - ordered.searchsorted(values - radii), 1)
 
 
-def ois(said: Tensor, true: Tensor, known: Tensor) -> float:
+def ois(predicted: Tensor, true: Tensor, known: Tensor) -> float:
     """How much better, or worse, each predicted concept foretells each true one than its own truth does."""
-    predicted, oracle = (_probe_aurocs(inputs, true, known) for inputs in (said, true.where(known, 0.5)))
+    achieved, oracle = (_probe_aurocs(inputs, true, known) for inputs in (predicted, true.where(known, 0.5)))
     np.fill_diagonal(oracle, 1)
-    return 2 * math.sqrt(nanmean(np.square(predicted - oracle).flatten()))
+    return 2 * math.sqrt(nanmean(np.square(achieved - oracle).flatten()))
 
 
 def _probe_aurocs(inputs: Tensor, true: Tensor, known: Tensor) -> Array:
@@ -158,19 +166,19 @@ def _probe_aurocs(inputs: Tensor, true: Tensor, known: Tensor) -> Array:
     held = _fit(probes, [slopes, offsets, readout, biases], true, known)
     with torch.no_grad():
         logits = torch.cat([probes(rows) for rows in held.split(BATCH_ROWS)], 1)
-    return np.array([_aurocs(own, true[held], known[held]) for own in logits])
+    return np.array([_aurocs(from_one_concept, true[held], known[held]) for from_one_concept in logits])
 
 
-def nis(said: Tensor, true: Tensor, known: Tensor) -> float:
+def nis(predicted: Tensor, true: Tensor, known: Tensor) -> float:
     """How well each true concept is foretold without the predicted ones that correlate with it."""
     torch.default_generator.manual_seed(0)
     network = mlp(true.shape[1], NICHE_UNITS, true.shape[1], layers=3)
-    held = _fit(lambda rows: network(said[rows]), list(network.parameters()), true, known)
-    niches = cross_correlation(standardizer(said)(said), true, known).abs().nan_to_num()
+    held = _fit(lambda rows: network(predicted[rows]), list(network.parameters()), true, known)
+    niches = cross_correlation(standardizer(predicted)(predicted), true, known).abs().nan_to_num()
     thresholds, means = np.linspace(0, 0.95, 20), []
     with torch.no_grad():
         for threshold in thresholds.tolist():
-            logits = network(said[held] * (niches <= threshold)[:, None]).diagonal(dim1=0, dim2=2)
+            logits = network(predicted[held] * (niches <= threshold)[:, None]).diagonal(dim1=0, dim2=2)
             means.append(nanmean(_aurocs(logits, true[held], known[held])))
     return float(trapezoid(means, thresholds))
 
@@ -190,5 +198,5 @@ def _fit(logits_of: Callable[[Tensor], Tensor], weights: list[Tensor], true: Ten
 
 
 def _aurocs(logits: Tensor, true: Tensor, known: Tensor) -> list[float]:
-    columns = zip(*(one.numpy().T for one in (logits, true > 0.5, known)), strict=True)
+    columns = zip(*(tensor.numpy().T for tensor in (logits, true > 0.5, known)), strict=True)
     return [auroc(scores[rows], present[rows]) for scores, present, rows in columns]

@@ -1,6 +1,7 @@
 """What setting concepts does to the label: each concept's effect, and accuracy as more are corrected."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -30,6 +31,8 @@ CURVE_SHARES = (0.25, 0.75, *(step / 10 for step in range(11)))
 
 @dataclass(frozen=True)
 class Effects:
+    """What setting each concept alone does to the label, on `samples` rows of a split."""
+
     samples: int
     causal: Tensor  # by concept, the mean total variation between the label's distributions at two values
     changed: Tensor  # for each concept, the share of samples whose predicted label differs between them
@@ -71,10 +74,8 @@ class Corrector:
         A categorical one is set to each value, and the likeliest is compared with the one that differs most.
         """
         binary, half = self.space.binary, self.space.scale / 2
-        lows, highs = (
-            torch.where(binary, 0.0, self.values - half),
-            torch.where(binary, 1.0, self.values + half),
-        )
+        lows = torch.where(binary, 0.0, self.values - half)
+        highs = torch.where(binary, 1.0, self.values + half)
         weights = torch.where(binary, self.values, 0.5)
         present = self.uncorrected.softmax(1)
         right = present.argmax(1) == self.label
@@ -82,16 +83,16 @@ class Corrector:
         columns, attributes = torch.arange(self.space.count, device=binary.device), self.task.attributes
         many = len(attributes) > MOST_CELLS // LEAST_SAMPLES and log.isEnabledFor(logging.INFO)
         with progress_bar("Setting each concept", len(attributes), shown=many) as advance:
-            for one in attributes:
-                places, first = torch.tensor(one.columns, device=binary.device), one.columns[0]
-                own, truth = torch.isin(columns, places).expand_as(lows), self.truth[:, places]
-                if one.values:
-                    settings = [(columns == column).float().expand_as(lows) for column in one.columns]
+            for attribute in attributes:
+                places, first = torch.tensor(attribute.columns, device=binary.device), attribute.columns[0]
+                mask, truth = torch.isin(columns, places).expand_as(lows), self.truth[:, places]
+                if attribute.values:
+                    settings = [(columns == column).float().expand_as(lows) for column in attribute.columns]
                     chances, true_setting = self.values[:, places], truth.argmax(1)
                 else:
                     settings, true_setting = [lows, highs], (truth[:, 0] > 0.5).long()
                     chances = torch.stack([1 - weights[:, first], weights[:, first]], 1)
-                outcomes = torch.stack([self._logits(own, values).softmax(1) for values in settings], 1)
+                outcomes = torch.stack([self._logits(mask, values).softmax(1) for values in settings], 1)
                 likeliest = outcomes.take_along_dim(chances.argmax(1)[:, None, None], 1)
                 labels = outcomes.max(2).indices
                 causal.append(_distance(outcomes, likeliest).amax(1).double().mean())
@@ -99,11 +100,11 @@ class Corrector:
                 if binary[first] and truth.equal(truth.round()):
                     corrected = labels.gather(1, true_setting[:, None])[:, 0]
                 else:
-                    corrected = self._logits(own, self.truth).max(1).indices
+                    corrected = self._logits(mask, self.truth).max(1).indices
                 rise = (corrected == self.label).double() - right.double()
                 gain.append((rise * self.known[:, first]).mean())
                 moved = (_distance(outcomes, present[:, None]) * chances).sum(1, keepdim=True)
-                expected[:, places] = moved / len(one.columns)
+                expected[:, places] = moved / len(attribute.columns)
                 advance(1)
         return Effects(len(right), torch.stack(causal), torch.stack(changed), torch.stack(gain), expected)
 
@@ -113,10 +114,12 @@ class Corrector:
         A categorical concept's columns add up to the probability of all but its likeliest value.
         """
         others = torch.where(self.space.continuous, 0.25, (self.values - self.values.round()).abs())
-        each = torch.where(self.space.binary, (-self.marginals.abs()).sigmoid(), others)
+        distances = torch.where(self.space.binary, (-self.marginals.abs()).sigmoid(), others)
         if not self.space.has_categorical:
-            return each
-        return torch.where(self.space.categorical, self.values * (1 - self.space.hardened(self.values)), each)
+            return distances
+        return torch.where(
+            self.space.categorical, self.values * (1 - self.space.hardened(self.values)), distances
+        )
 
     def curves(self, priorities: dict[Policy, Tensor]) -> Curves:
         """In random order, and in that of each (N, K) priority. `by_group` is None without groups."""
@@ -130,37 +133,34 @@ class Corrector:
         )
 
     def _attribute_of(self) -> list[int]:
-        units = {column: at for at, one in enumerate(self.task.attributes) for column in one.columns}
+        units = {
+            column: place
+            for place, attribute in enumerate(self.task.attributes)
+            for column in attribute.columns
+        }
         return [units[column] for column in range(len(units))]
 
     def _curves(self, unit_of: Sequence[int], priorities: dict[Policy, Tensor]) -> dict[str, list[float]]:
         units = max(unit_of) + 1
         counts = sorted({round(units * share) for share in CURVE_SHARES})
         members = torch.tensor(list(unit_of))
-        none, every = self._accuracy(self.uncorrected), self._accuracy(self._logits(self.known, self.truth))
+        uncorrected, all_corrected = self._accuracy(self.uncorrected), self._corrected_accuracy(self.known)
         curves = {"shares": [count / units for count in counts]}
         for policy, priority in priorities.items():
             masks = list(self._masks(members, priority.cpu(), counts[1:-1]))
-            curves[policy] = [
-                none,
-                *(self._accuracy(self._logits(mask, self.truth)) for mask in masks),
-                every,
-            ]
+            curves[policy] = [uncorrected, *map(self._corrected_accuracy, masks), all_corrected]
             if policy == "random":
-                curves["bayes_control"] = [none, *map(self._bayes_control, [*masks, self.known])]
+                curves["bayes_control"] = [uncorrected, *map(self._bayes_control, [*masks, self.known])]
         if masks := self._learned_masks(members.to(self.known.device), counts[1:-1]):
-            curves["learned"] = [
-                none,
-                *(self._accuracy(self._logits(mask, self.truth)) for mask in masks),
-                every,
-            ]
+            curves["learned"] = [uncorrected, *map(self._corrected_accuracy, masks), all_corrected]
         return curves
 
     def _learned_masks(self, members: Tensor, counts: list[int]) -> list[Tensor]:
         """The model is asked again after each correction, or with many concepts after each few."""
         units = functional.one_hot(members).float()
         sizes, done, masks = self.known.float() @ units, torch.zeros_like(self.known), []
-        stops = sorted({*counts, *range(0, max(counts, default=0), -(-units.shape[1] // MOST_TURNS))})
+        units_in_a_turn = math.ceil(units.shape[1] / MOST_TURNS)
+        stops = sorted({*counts, *range(0, max(counts, default=0), units_in_a_turn)})
         for start, stop in pairwise(stops):
             priorities = self.network.model.correction_priorities(
                 self.encoding, Intervention(done, self.truth)
@@ -171,7 +171,8 @@ class Corrector:
             left = (self.known & ~done).float() @ units > 0
             best = means.masked_fill(~left, -torch.inf).topk(stop - start, 1).indices
             done = done | (torch.zeros_like(left).scatter_(1, best, True)[:, members] & self.known)
-            masks += [done] * (stop in counts)
+            if stop in counts:
+                masks.append(done)
         return masks
 
     def _masks(self, members: Tensor, priority: Tensor, counts: list[int]) -> Iterator[Tensor]:
@@ -188,6 +189,9 @@ class Corrector:
         evidence = self.reference.evidence(self.drawn.concepts, mask.cpu())
         return self._accuracy(self.uncorrected + evidence.to(self.uncorrected.device))
 
+    def _corrected_accuracy(self, mask: Tensor) -> float:
+        return self._accuracy(self._logits(mask, self.truth))
+
     def _accuracy(self, logits: Tensor) -> float:
         return int((logits.max(1).indices == self.label).sum()) / len(self.label)
 
@@ -195,6 +199,6 @@ class Corrector:
         return self.network.predict(self.encoding, Intervention(mask, values)).label_logits
 
 
-def _distance(one: Tensor, other: Tensor) -> Tensor:
+def _distance(first: Tensor, second: Tensor) -> Tensor:
     """Total variation between rows of probabilities."""
-    return (one - other).abs_().sum(-1) / 2
+    return (first - second).abs_().sum(-1) / 2

@@ -29,7 +29,10 @@ Encoder = Callable[[Tensor], Encoding]  # in place of the network's own
 
 @dataclass(frozen=True)
 class EncodedSplit:
-    """On the CPU, in the split's order, with the model's concept columns and class numbers."""
+    """A split's encodings beside its annotations.
+
+    They are on the CPU, in the split's order, with the model's concept columns and class numbers.
+    """
 
     concept_logits: Tensor  # (N, K)
     side: Tensor  # (N, S)
@@ -102,7 +105,7 @@ def encode_batches(
     filled = 0
     with evaluating(network):
         for part in ranks.collect(own_parts()):
-            columns = columns or [allocate((count, *one.shape[1:]), one.dtype) for one in part]
+            columns = columns or [allocate((count, *tensor.shape[1:]), tensor.dtype) for tensor in part]
             for column, tensor in zip(columns, part, strict=True):
                 column[filled : filled + len(tensor)] = tensor
             filled += len(part[0])

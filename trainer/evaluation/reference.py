@@ -46,11 +46,11 @@ class Reference:
     def probabilities(self, concepts: Tensor, known: Tensor) -> Tensor:
         """(N, classes). It looks up frequent concept vectors, and gives the rest to a small network."""
         patterns = _patterns(concepts, known)
-        found = torch.from_numpy(np.isin(patterns, self.seen))
-        answers = self.prior.repeat(len(found), 1)
-        answers[found] = self.frequencies[np.searchsorted(self.seen, patterns[found.numpy()])]
-        if not found.all() and len(self.fitted.label) > 1:
-            answers[~found] = self._network(_inputs(concepts[~found], known[~found])).softmax(1)
+        frequent = torch.from_numpy(np.isin(patterns, self.seen))
+        answers = self.prior.repeat(len(frequent), 1)
+        answers[frequent] = self.frequencies[np.searchsorted(self.seen, patterns[frequent.numpy()])]
+        if not frequent.all() and len(self.fitted.label) > 1:
+            answers[~frequent] = self._network(_inputs(concepts[~frequent], known[~frequent])).softmax(1)
         return answers
 
     def accuracy(self, scored: Annotations) -> float:
@@ -64,7 +64,9 @@ class Reference:
     @cached_property
     def _network(self) -> Callable[[Tensor], Tensor]:
         inputs, label = _inputs(self.fitted.concepts, self.fitted.known), self.fitted.label
-        key = hashlib.sha256(b"".join(one.numpy().tobytes() for one in (inputs, label, self.prior))).digest()
+        key = hashlib.sha256(
+            b"".join(tensor.numpy().tobytes() for tensor in (inputs, label, self.prior))
+        ).digest()
         if key not in _latest:
             scale = standardizer(inputs)
             network = fit_network(
@@ -96,14 +98,13 @@ class Reference:
         concepts, known, label, _ = self.fitted
         values = self.space.from_data(concepts).double() * known
         counts, sums, squares = (
-            torch.zeros(self.classes, values.shape[1], dtype=torch.float64).index_add_(0, label, one)
-            for one in (known.double(), values, values.square())
+            torch.zeros(self.classes, values.shape[1], dtype=torch.float64).index_add_(0, label, terms)
+            for terms in (known.double(), values, values.square())
         )
         overall = (sums.sum(0) + 0.5 * self.space.binary) / (counts.sum(0) + 1)
         means = (sums + SMOOTHING * overall) / (counts + SMOOTHING)
-        return means, (squares - 2 * means * sums + counts * means.square() + SMOOTHING) / (
-            counts + SMOOTHING
-        )
+        squared_deviations = squares - 2 * means * sums + counts * means.square()
+        return means, (squared_deviations + SMOOTHING) / (counts + SMOOTHING)
 
 
 def concept_bound(samples: Annotations) -> float:

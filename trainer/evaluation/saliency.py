@@ -18,6 +18,8 @@ Choice = Callable[[Tensor], Tensor]  # from the concepts' values (B, K) to the c
 
 
 class Maps(NamedTuple):
+    """Saliency maps of J concepts for each image, with those concepts' columns and all concepts' values."""
+
     maps: Tensor  # (B, J, rows, columns); above 0 where the image speaks for the concept
     columns: Tensor  # (B, J)
     values: Tensor  # (B, K)
@@ -28,8 +30,8 @@ def likeliest(network: Network, count: int) -> Choice:
     attributes = network.config.task.attributes
 
     def choose(values: Tensor) -> Tensor:
-        places = [torch.tensor(one.columns, device=values.device) for one in attributes]
-        columns = torch.stack([own[values[:, own].argmax(1)] for own in places], 1)
+        places = [torch.tensor(attribute.columns, device=values.device) for attribute in attributes]
+        columns = torch.stack([candidates[values[:, candidates].argmax(1)] for candidates in places], 1)
         if len(attributes) <= count:
             return columns
         return columns.gather(1, values.gather(1, columns).topk(count, 1).indices)

@@ -37,28 +37,29 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
     task, model, device, count = network.config.task, network.model, network.device, len(encoded)
     log_probabilities = allocate((len(task.classes), count))
     values, ranking = allocate(encoded.concept_logits.shape), allocate(encoded.concept_logits.shape)
-    own, space, in_book = torch.arange(count), model.concepts, []
+    unswapped, space, in_book = torch.arange(count), model.concepts, []
     with evaluating(network):
-        for rows, logits in _label_logits(network, encoded, own, own):
+        for rows, logits in _label_logits(network, encoded, unswapped, unswapped):
             log_probabilities[:, rows] = logits.log_softmax(1).T
             marginals = model.marginal_logits(encoded.concept_logits[rows].to(device))
             values[rows], ranking[rows] = space.values(marginals), space.comparable(marginals)
             known = encoded.known[rows].to(device)
-            if (found := model.in_book(encoded.concepts[rows].to(device), known)) is not None:
-                in_book.append(found[known.any(1)].cpu().numpy())
+            if (listed := model.in_book(encoded.concepts[rows].to(device), known)) is not None:
+                in_book.append(listed[known.any(1)].cpu().numpy())
 
         def answers(concepts_of: Tensor, side_of: Tensor, *, corrected: bool = False) -> Array:
             chunks = _label_logits(network, encoded, concepts_of, side_of, corrected=corrected)
             return np.concatenate([logits.numpy().argmax(1) for _, logits in chunks])
 
         predicted = {"task_accuracy": log_probabilities.argmax(0).numpy()}
-        predicted["true_concepts"] = answers(own, own, corrected=True)
-        if ((donors := wrong_donors(encoded, values, reference)) != NO_ANSWER).any():
-            predicted["wrong_concepts"] = np.where(donors == NO_ANSWER, NO_ANSWER, answers(donors, own))
+        predicted["true_concepts"] = answers(unswapped, unswapped, corrected=True)
+        donors = wrong_donors(encoded, values, reference)
+        if (donors != NO_ANSWER).any():
+            predicted["wrong_concepts"] = np.where(donors == NO_ANSWER, NO_ANSWER, answers(donors, unswapped))
         if count > 1:
-            predicted["random_concepts"] = answers(derangement(count), own)
+            predicted["random_concepts"] = answers(derangement(count), unswapped)
             if encoded.side.shape[1]:
-                predicted["random_residual"] = answers(own, derangement(count))
+                predicted["random_residual"] = answers(unswapped, derangement(count))
     concepts = partial(columns, task, values, ranking, encoded.concepts, encoded.known)
     covered = np.concatenate(in_book) if in_book else None
     return Predictions(encoded.label.numpy(), log_probabilities.numpy(), predicted, concepts, covered)
@@ -70,9 +71,9 @@ def wrong_donors(encoded: EncodedSplit, values: Tensor, reference: Reference) ->
     A donor with no known concept is judged by its predicted ones alone.
     """
     pool, space = seeded_rows(len(encoded), MOST_DONORS), reference.space
-    said, known = space.to_data(space.rounded(space.from_data(values[pool]))), encoded.known[pool]
-    said = said.round().where(space.graded, said)
-    chances = reference.probabilities(said, torch.ones_like(known))
+    predicted, known = space.to_data(space.rounded(space.from_data(values[pool]))), encoded.known[pool]
+    predicted = predicted.round().where(space.graded, predicted)
+    chances = reference.probabilities(predicted, torch.ones_like(known))
     chances = chances.maximum(reference.probabilities(encoded.concepts[pool], known) * known.any(1)[:, None])
     fit = (chances <= RULED_OUT * reference.prior).scatter_(1, encoded.label[pool, None], False).T
     counts, label = fit.sum(1), encoded.label

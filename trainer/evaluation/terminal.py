@@ -37,7 +37,8 @@ def print_scores(scores: Scores, split: str) -> None:
     for name, metric in METRICS.items():
         if scores[name] is not None:
             table.add_row(
-                metric.meaning, *(figure(one, metric.format) for one in (scores[name], scores.baseline(name)))
+                metric.meaning,
+                *(figure(value, metric.format) for value in (scores[name], scores.baseline(name))),
             )
     Console().print(table)
     _print_remarks(scores)
@@ -79,7 +80,8 @@ def _print_remarks(scores: Scores) -> None:
 
 def print_verdict(verdict: Verdict | None, subject: str = "Verdict") -> None:
     if verdict is not None:
-        Console().print(Text.assemble((f"{subject}: ", "bold"), (verdict.sentence, "red" * verdict.flagged)))
+        style = "red" if verdict.flagged else ""
+        Console().print(Text.assemble((f"{subject}: ", "bold"), (verdict.sentence, style)))
 
 
 def _scores(audit: RunAudit) -> Table:
@@ -88,10 +90,12 @@ def _scores(audit: RunAudit) -> Table:
     )
     for name, metric in METRICS.items():
         if audit[name] is not None:
-            own, trivial = (figure(one, metric.format) for one in (audit[name], audit.baseline(name)))
+            achieved, trivial = (
+                figure(value, metric.format) for value in (audit[name], audit.baseline(name))
+            )
             interval = " to ".join(map(figure, audit.intervals.get(name, ())))
             chance = figure(audit.chance[name]) if interval else ""
-            table.add_row(metric.meaning.removeprefix("accuracy "), own, interval, chance, trivial)
+            table.add_row(metric.meaning.removeprefix("accuracy "), achieved, interval, chance, trivial)
     if classifier := audit.concept_classifier:
         table.add_row(classifier.title, figure(classifier.accuracy))
     return table
@@ -103,14 +107,13 @@ def _curves(curves: Curves, subject: str) -> Table:
     for name, curve in (("concepts", curves.singly), ("groups", curves.by_group)):
         if curve is None:
             continue
-        points = np.unique(
-            np.abs(np.subtract.outer(curve["shares"], np.linspace(0, 1, 5))).argmin(0)
-        ).tolist()
+        distances = np.abs(np.subtract.outer(curve["shares"], np.linspace(0, 1, 5)))
+        points = np.unique(distances.argmin(0)).tolist()
         table.add_row(
-            f"share of {name} corrected", *(f"{curve['shares'][at]:.0%}" for at in points), style="bold"
+            f"share of {name} corrected", *(f"{curve['shares'][point]:.0%}" for point in points), style="bold"
         )
         for policy in (name for name in CURVES if name in curve):
-            table.add_row(f"  {CURVES[policy]}", *(figure(curve[policy][at]) for at in points))
+            table.add_row(f"  {CURVES[policy]}", *(figure(curve[policy][point]) for point in points))
     return table
 
 
@@ -146,31 +149,35 @@ def _classes(classes: list[ClassScores]) -> Table:
     table = figure_table("class", "Samples", *PER_CLASS.values())
     if len(classes) > ROWS_SHOWN:
         table.caption = f"The {ROWS_SHOWN // 2} lowest recalls of {len(classes):,}; --json has all."
-        present = [one for one in classes if one.samples]
-        classes = sorted(present, key=lambda one: one["recall"] or 0)[: ROWS_SHOWN // 2]
-    for one in classes:
-        table.add_row(Text(one.name), f"{one.samples:,}", *(figure(one[name]) for name in PER_CLASS))
+        present = [scores for scores in classes if scores.samples]
+        classes = sorted(present, key=lambda scores: scores["recall"] or 0)[: ROWS_SHOWN // 2]
+    for scores in classes:
+        table.add_row(Text(scores.name), f"{scores.samples:,}", *(figure(scores[name]) for name in PER_CLASS))
     return table
 
 
 def _confusion(classes: list[ClassScores]) -> Table:
     """Columns go by number, since names would not fit."""
-    table = figure_table("true class, predicted as", *(f"({at})" for at in range(1, len(classes) + 1)))
+    table = figure_table(
+        "true class, predicted as", *(f"({number})" for number in range(1, len(classes) + 1))
+    )
     table.collapse_padding = True
-    for at, one in enumerate(classes, start=1):
+    for number, true in enumerate(classes, start=1):
         table.add_row(
-            Text(f"({at}) {one.name}"), *(str(one.predicted_as.get(said.name, 0)) for said in classes)
+            Text(f"({number}) {true.name}"),
+            *(str(true.predicted_as.get(predicted.name, 0)) for predicted in classes),
         )
     return table
 
 
-def _subgroups(column: str, found: Subgroups) -> Table:
+def _subgroups(column: str, subgroups: Subgroups) -> Table:
     names = ("balanced_accuracy", "true_concepts", "concept_accuracy")
     headings = (METRICS[name].title.replace(" ", "\n") for name in names)
     table = figure_table(column, "Samples", "Accuracy", "95% interval", *headings)
-    for group in found.groups:
-        own = figure(group["task_accuracy"]), " to ".join(map(figure, group.interval))
-        table.add_row(Text(group.value), f"{group.samples:,}", *own, *(figure(group[name]) for name in names))
-        if group.value == found.worst:
-            table.caption = Text(f"The worst group is {group.value}, with an accuracy of {own[0]}.")
+    for group in subgroups.groups:
+        accuracy, interval = figure(group["task_accuracy"]), " to ".join(map(figure, group.interval))
+        others = (figure(group[name]) for name in names)
+        table.add_row(Text(group.value), f"{group.samples:,}", accuracy, interval, *others)
+        if group.value == subgroups.worst:
+            table.caption = Text(f"The worst group is {group.value}, with an accuracy of {accuracy}.")
     return table

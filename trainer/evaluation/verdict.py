@@ -18,7 +18,7 @@ SIGNIFICANT = 3.0  # standard errors
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Beside chance, which is what the same answers score in a random order."""
+    """An accuracy beside chance, which is what the same answers score in a random order."""
 
     accuracy: float
     chance: float
@@ -55,28 +55,35 @@ class Kept(NamedTuple):
     interval: tuple[float, float]
     partly: float  # the shares from which the model partly bypasses its concepts, and mostly
     mostly: float
-    given: str
-    of: str
+    given: str  # words for the donor's concepts, in the verdict's sentence
+    of: str  # and for what `share` is a share of
 
 
 def judge(predictions: Predictions, bound: float, classified: Callable[[], float]) -> Verdict:
     """`bound` is the most accuracy that the true concepts allow, and `classified` what a classifier gets."""
     accuracies = {name: Accuracy.of(*predictions.answers(name)) for name in predictions.predicted}
-    own, count = accuracies["task_accuracy"], len(predictions.label)
-    if count < 2 or not own.significant:
-        if count < LEAST_SAMPLES or own.above_chance + 2 * own.noise >= (1 - own.chance) / 2:
+    unchanged, count = accuracies["task_accuracy"], len(predictions.label)
+    if count < 2 or not unchanged.significant:
+        if (
+            count < LEAST_SAMPLES
+            or unchanged.above_chance + 2 * unchanged.noise >= (1 - unchanged.chance) / 2
+        ):
             return Verdict(
                 kind="undecided",
                 sentence=f"The split is too small to judge: on {count:,} sample(s) of these classes, an "
-                f"accuracy of {own.accuracy:.3f} cannot be told from chance, which is {own.chance:.3f}.",
+                f"accuracy of {unchanged.accuracy:.3f} cannot be told from chance, which is "
+                f"{unchanged.chance:.3f}.",
             )
         return Verdict(
             kind="chance",
-            sentence=f"No better than chance: its accuracy is {own.accuracy:.3f} and its answers in a "
-            f"random order score {own.chance:.3f}, so its use of concepts cannot be judged.",
+            sentence=f"No better than chance: its accuracy is {unchanged.accuracy:.3f} and its answers in "
+            f"a random order score {unchanged.chance:.3f}, so its use of concepts cannot be judged.",
         )
-    kept = _with_wrong_concepts(predictions) or _with_random_concepts(own, accuracies["random_concepts"])
-    (low, high), has_side, kind = kept.interval, "random_residual" in accuracies, "uses"
+    kept = _with_wrong_concepts(predictions) or _with_random_concepts(
+        unchanged, accuracies["random_concepts"]
+    )
+    low, high = kept.interval
+    has_side, kind = "random_residual" in accuracies, "uses"
     if has_side and low < kept.partly and high >= kept.mostly:
         kind = "undecided"
         sentence = (
@@ -109,32 +116,46 @@ def _with_wrong_concepts(predictions: Predictions) -> Kept | None:
     if len(still) < min(LEAST_SAMPLES, right.sum()):
         return None
     interval = wilson_interval(int(still.sum()), len(still))
-    words = "ones that rule the label out", "its right answers"
-    return Kept("wrong_concepts", float(still.mean()), interval, 0.15, 2 / 3, *words)
+    return Kept(
+        condition="wrong_concepts",
+        share=float(still.mean()),
+        interval=interval,
+        partly=0.15,
+        mostly=2 / 3,
+        given="ones that rule the label out",
+        of="its right answers",
+    )
 
 
-def _with_random_concepts(own: Accuracy, swapped: Accuracy) -> Kept:
+def _with_random_concepts(unchanged: Accuracy, swapped: Accuracy) -> Kept:
     """Above chance, because on skewed data a model keeps most of its plain accuracy whatever it is given."""
-    share = swapped.above_chance / own.above_chance
-    spread = np.std(swapped.influence - share * own.influence) / len(own.influence) ** 0.5
-    margin = 1.96 * float(spread) / own.above_chance
-    words = "another sample's", "its accuracy above chance"
-    return Kept("random_concepts", share, (share - margin, share + margin), 0.25, 0.5, *words)
+    share = swapped.above_chance / unchanged.above_chance
+    spread = np.std(swapped.influence - share * unchanged.influence) / len(unchanged.influence) ** 0.5
+    margin = 1.96 * float(spread) / unchanged.above_chance
+    return Kept(
+        condition="random_concepts",
+        share=share,
+        interval=(share - margin, share + margin),
+        partly=0.25,
+        mostly=0.5,
+        given="another sample's",
+        of="its accuracy above chance",
+    )
 
 
 def _hiding(accuracies: Mapping[str, Accuracy], bound: float, classified: Callable[[], float]) -> str | None:
     """Evidence that predicted concepts, as probabilities or embeddings, say more than true ones could."""
-    own, corrected = accuracies["task_accuracy"], accuracies["true_concepts"].accuracy
+    unchanged, corrected = accuracies["task_accuracy"], accuracies["true_concepts"].accuracy
 
     def beats(accuracy: float, other: float) -> bool:
-        error = (other * (1 - other) / len(own.influence)) ** 0.5
-        return accuracy > other + max(HIDDEN * own.above_chance, SIGNIFICANT * error)
+        error = (other * (1 - other) / len(unchanged.influence)) ** 0.5
+        return accuracy > other + max(HIDDEN * unchanged.above_chance, SIGNIFICANT * error)
 
-    if beats(alone := accuracies.get("random_residual", own).accuracy, bound):
+    if beats(alone := accuracies.get("random_residual", unchanged).accuracy, bound):
         return f"they alone give an accuracy of {alone:.3f}, where the true ones allow at most {bound:.3f}"
     # Where most samples have a vector of their own, the bound is near 1 and says nothing.
-    if beats(own.accuracy, corrected) and beats(own.accuracy, min(bound, classified())):
-        return f"correcting them lowers its accuracy from {own.accuracy:.3f} to {corrected:.3f}"
+    if beats(unchanged.accuracy, corrected) and beats(unchanged.accuracy, min(bound, classified())):
+        return f"correcting them lowers its accuracy from {unchanged.accuracy:.3f} to {corrected:.3f}"
     return None
 
 

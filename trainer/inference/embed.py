@@ -7,6 +7,7 @@ from pydantic import JsonValue
 from torch import Tensor
 
 from conceptry.shards.format.manifest import Manifest
+from conceptry.shards.format.migrations import migrated_preprocessing
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.shards.writing.features import recorded_recipe, write_features
@@ -55,7 +56,7 @@ def embed_with(
     target = ranks.device
     begun = ranks.broadcast(recorded_recipe(out) if ranks.is_main else None)
     if begun is not None:  # go on as the folder began
-        reduced = preprocessing.reduced_jpeg or begun["preprocessing"].get("reduced_jpeg", True)
+        reduced = preprocessing.reduced_jpeg or migrated_preprocessing(begun["preprocessing"])["reduced_jpeg"]
         preprocessing = preprocessing.model_copy(update={"reduced_jpeg": reduced})
         if precision == "auto":
             precision = "bf16" if begun["extractor"].get("precision") == "bf16" else "fp32"

@@ -21,8 +21,8 @@ from conceptry.trainer.network.network import Network
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError, suggestion
-from conceptry.utils.files import distinct_names
 from conceptry.utils.outputs import Outputs
+from conceptry.utils.spreadsheets import distinct_names
 
 CONCEPTS_DRAWN, BATCH_SIZE, PANELS_IN_A_ROW = 12, 8, 4
 
@@ -51,8 +51,8 @@ def explain(
             ]
             if names:
                 pixels = torch.from_numpy(array)
-                found = (part.cpu() for part in concept_maps(network, pixels.to(network.device), choose))
-                for name, *parts in zip(names, pixels, *found, strict=True):
+                drawn = (part.cpu() for part in concept_maps(network, pixels.to(network.device), choose))
+                for name, *parts in zip(names, pixels, *drawn, strict=True):
                     outputs.write(name, _sheet(network, *parts))
             advance(len(batch))
     return len(files) - len(faults), faults
@@ -60,14 +60,15 @@ def explain(
 
 def _by_name(network: Network, names: Sequence[str]) -> Choice:
     task = network.config.task
-    known = {one.name: [at] for at, one in enumerate(task.concepts)} | {
-        one.name: one.columns for one in task.attributes
-    }
+    known = {concept.name: [column] for column, concept in enumerate(task.concepts)}
+    known |= {attribute.name: attribute.columns for attribute in task.attributes}
     for name in names:
         if name not in known:
             raise UserError(f"The model has no concept '{name}'. {suggestion(name, known)}")
     places = [torch.tensor(known[name], device=network.device) for name in names]
-    return lambda values: torch.stack([own[values[:, own].argmax(1)] for own in places], 1)
+    return lambda values: torch.stack(
+        [candidates[values[:, candidates].argmax(1)] for candidates in places], 1
+    )
 
 
 def _sheet(network: Network, pixels: Tensor, maps: Tensor, columns: Tensor, values: Tensor) -> bytes:
@@ -84,10 +85,8 @@ def _sheet(network: Network, pixels: Tensor, maps: Tensor, columns: Tensor, valu
     first.imshow(image)
     first.set_title("the model's input", fontsize=9)
     for panel, cells, column in zip(panels, maps, columns.tolist(), strict=False):
-        name, limit = (
-            network.config.task.concepts[column].name.replace("::", ": "),
-            float(cells.abs().max()) or 1,
-        )
+        name = network.config.task.concepts[column].name.replace("::", ": ")
+        limit = float(cells.abs().max()) or 1
         panel.imshow(gray, "gray", vmin=0, vmax=255, extent=(0, 1, 0, 1))
         panel.imshow(
             cells,

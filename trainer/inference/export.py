@@ -30,7 +30,7 @@ from conceptry.trainer.network.registry import build_model
 from conceptry.trainer.parts.contract import Intervention, ModelConfig
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.trainer.runs.folder import RunFolder
-from conceptry.trainer.runs.old_books import refuse_individuals
+from conceptry.trainer.runs.migrations.books import refuse_individuals
 from conceptry.trainer.runs.trained import remember_export
 from conceptry.trainer.runs.weights import save_model
 from conceptry.utils.errors import UserError
@@ -89,7 +89,7 @@ def _without_places(network: Network) -> NetworkConfig:
         name, weights = without_folders(backbone.name), backbone.weights and last_name(backbone.weights)
         timm = config.timm or TimmRecord.of(backbone.name, config.preprocessing.image_size)
         changes["backbone"] = backbone.model_copy(update={"name": name, "weights": weights})
-        changes["timm"] = timm.model_copy(update={"name": name})
+        changes["timm"] = timm.model_copy(update={"name": name, "arguments": without_folders(timm.arguments)})
     if features := config.features:
         changes["features"] = features.model_copy(update={"source_path": ""})
     return config.model_copy(update=changes)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from conceptry.shards.images.decoding import AnyImage, prepare_image
+from conceptry.shards.images.preparing import AnyImage, prepare_image
 from conceptry.shards.sources.files.layout import list_images
 from conceptry.trainer.network.network import NetworkConfig
 from conceptry.utils.errors import UserError
@@ -21,7 +21,12 @@ BATCH_SIZE = 64
 
 @dataclass(frozen=True)
 class Unreadable:
-    """An image that gets no answer, and why."""
+    """An image that gets no answer, and why. `Predictor.predict_all` yields it in place of a `Prediction`.
+
+    Attributes:
+        image: The image's name, as in `Prediction.image`.
+        error: What is wrong with it, in words for the user.
+    """
 
     image: str
     error: str

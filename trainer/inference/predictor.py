@@ -11,7 +11,7 @@ from jinja2 import Template
 from torch import Tensor
 
 from conceptry.shards.format.attributes import Attribute, value_groups
-from conceptry.shards.images.decoding import AnyImage
+from conceptry.shards.images.preparing import AnyImage
 from conceptry.shards.tables.numbers import readings
 from conceptry.shards.tables.table import name_key
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
@@ -25,14 +25,14 @@ from conceptry.utils.errors import UserError, suggestion
 
 CONCEPTS_SHOWN = 12
 _NOTEBOOK = Template(
-    """<p>{{ own.image }}: <b>{{ own.label }}</b> ({{ "%.1f" % (100 * own.confidence) }}%), then
+    """<p>{{ answer.image }}: <b>{{ answer.label }}</b> ({{ "%.1f" % (100 * answer.confidence) }}%), then
 {% for name, share in others %}{{ name }} ({{ "%.1f" % (100 * share) }}%)
 {{- "." if loop.last else "," }} {% endfor %}</p>
 <table><tr><th style="text-align: left">concept</th><th>value</th><th>contribution</th></tr>
 {% for concept, value, predicted in rows %}<tr><td style="text-align: left">{{ concept.name }}</td>
 <td>{{ value }}{% if concept.intervened %} (set; the model said {{ predicted }}){% endif %}</td>
 <td>{{ "%+.2f" % concept.contribution }}</td></tr>{% endfor %}</table>
-<p>The side channel's share of this decision is {{ "%.0f" % (100 * own.side_channel_share) }}%.
+<p>The side channel's share of this decision is {{ "%.0f" % (100 * answer.side_channel_share) }}%.
 {% if more > 0 %}{{ more }} more concepts are in <code>.concepts</code>.{% endif %}</p>""",
     autoescape=True,
 )
@@ -41,44 +41,82 @@ Settings = Mapping[str, float | str]
 
 @dataclass(frozen=True)
 class ConceptReading:
+    """One concept in a `Prediction`.
+
+    Attributes:
+        name: The concept's name, or `name::value` for one value of a categorical concept.
+        value: What the label head was given: a probability, a grade or a measurement.
+        predicted: The model's own value. It differs from `value` only after an intervention.
+        intervened: Whether the caller set this concept.
+        contribution: How far the predicted class's logit, less the mean logit, falls when this concept
+            alone is set to its training mean. A categorical concept's values share theirs.
+    """
+
     name: str
-    value: float  # what the label head was given: a probability, a grade or a measurement
-    predicted: float  # the model's own value
+    value: float
+    predicted: float
     intervened: bool
-    contribution: float  # to the predicted class's logit, against the concept's training mean
+    contribution: float
 
 
 @dataclass(frozen=True)
 class CategoricalReading:
+    """A categorical concept in a `Prediction`, with all its values together.
+
+    Attributes:
+        name: The concept's name.
+        value: The likeliest value, as the label head was given them.
+        predicted: The model's own likeliest value, before any intervention.
+        probabilities: By value, as the label head was given them. They sum to 1.
+        intervened: Whether the caller set any of its values.
+        contribution: As `ConceptReading.contribution`, for the whole concept.
+    """
+
     name: str
-    value: str  # the likeliest of those that the label head was given
-    predicted: str  # the model's own
-    probabilities: dict[str, float]  # as the label head was given them; they sum to 1
+    value: str
+    predicted: str
+    probabilities: dict[str, float]
     intervened: bool
     contribution: float
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's answer for one image, with the concepts behind it.
+
+    Attributes:
+        image: The image's path, or `image N` for the one at position N if it has no file name.
+        label: The name of the likeliest class, after any intervention.
+        confidence: That class's probability.
+        probabilities: Every class's probability, by its name.
+        concepts: A reading for each of `Predictor.concepts`, in that order. A categorical concept has a
+            `name::value` for each of its values.
+        side_channel_share: How much of this decision the side channel made and the concepts did not, from
+            0 to 1. It is 0 for a model that has none.
+        categorical: The categorical concepts again, each as a whole.
+    """
+
     image: str
     label: str
     confidence: float
     probabilities: dict[str, float]
-    concepts: list[ConceptReading]  # with one `name::value` for each value of a categorical concept
+    concepts: list[ConceptReading]
     side_channel_share: float
     categorical: list[CategoricalReading] = field(default_factory=list)
 
     def _ranked(self) -> list[tuple[ConceptReading | CategoricalReading, str, str]]:
         """Each concept as one, with its value and the model's own as text. The most telling come first."""
-        words = {f"{one.name}::{value}" for one in self.categorical for value in one.probabilities}
+        words = {
+            f"{reading.name}::{value}" for reading in self.categorical for value in reading.probabilities
+        }
         rows: list[tuple[ConceptReading | CategoricalReading, str, str]] = [
-            (one, f"{one.value:.2f}", f"{one.predicted:.2f}")
-            for one in self.concepts
-            if one.name not in words
+            (reading, f"{reading.value:.2f}", f"{reading.predicted:.2f}")
+            for reading in self.concepts
+            if reading.name not in words
         ]
         rows += [
-            (one, f"{one.value} {one.probabilities[one.value]:.2f}", one.predicted)
-            for one in self.categorical
+            (reading, f"{reading.value} {reading.probabilities[reading.value]:.2f}", reading.predicted)
+            for reading in self.categorical
         ]
         return sorted(rows, key=lambda row: (not row[0].intervened, -abs(row[0].contribution)))
 
@@ -87,12 +125,12 @@ class Prediction:
         rows = self._ranked()
         classes = sorted(self.probabilities.items(), key=lambda pair: -pair[1])[1:3]
         return _NOTEBOOK.render(
-            own=self, others=classes, rows=rows[:CONCEPTS_SHOWN], more=len(rows) - CONCEPTS_SHOWN
+            answer=self, others=classes, rows=rows[:CONCEPTS_SHOWN], more=len(rows) - CONCEPTS_SHOWN
         )
 
 
 class Attribution(NamedTuple):
-    """In units of the class's logit, less the mean logit."""
+    """Why a class was predicted. A fall is one of that class's logit, less the mean logit."""
 
     concepts: Tensor  # (B, K): the fall when that column's concept alone is set to its training mean
     side_share: Tensor  # (B,) from 0 to 1
@@ -114,14 +152,23 @@ def attribute(network: Network, encoding: Encoding, intervention: Intervention, 
     without_both = margin(encoding._replace(side=torch.zeros_like(encoding.side)), every)
     of_concepts, of_side = (whole - without_concepts).abs(), (without_concepts - without_both).abs()
     falls = torch.empty_like(encoding.concept_logits)
-    for one in network.config.task.attributes:
-        places = torch.tensor(one.columns, device=typical.device)
+    for concept in network.config.task.attributes:
+        places = torch.tensor(concept.columns, device=typical.device)
         falls[:, places] = (whole - margin(encoding, torch.isin(columns, places)))[:, None]
     return Attribution(falls, of_side / (of_side + of_concepts).clamp(min=torch.finfo(of_side.dtype).tiny))
 
 
 class Predictor:
-    """A trained model. For a run on cached features it applies the backbone that made them."""
+    """A trained model, ready to predict. `conceptry.load` makes one.
+
+    `path` is a run's folder, an export's, or a `model.safetensors`, and `device` is `auto`, `cpu`, `cuda` or
+    `cuda:N`. `trust_code` lets a model's own code run although you did not train with it. For a run on
+    cached features, it applies the backbone that made them.
+
+    Attributes:
+        concepts: The concepts' names, with a `name::value` for each value of a categorical one.
+        classes: The classes' names, in the model's order.
+    """
 
     def __init__(self, path: str | Path, device: str = "auto", *, trust_code: bool = False) -> None:
         with trusting_code(trust_code):
@@ -153,12 +200,12 @@ class Predictor:
         intervention, config = intervention_of(intervene or {}, self._network), self._network.config
         for batch in inputs.batches(inputs.named(images, config)):
             results, pixels = inputs.read(batch, config)
-            names = [one for one in results if isinstance(one, str)]
+            names = [result for result in results if isinstance(result, str)]
             with torch_settings(self._network.device):
                 predictions = iter(
                     self._predict(names, torch.from_numpy(pixels), intervention) if names else []
                 )
-            yield from (next(predictions) if isinstance(one, str) else one for one in results)
+            yield from (next(predictions) if isinstance(result, str) else result for result in results)
 
     @torch.no_grad()
     def _predict(self, images: list[str], pixels: Tensor, shared: Intervention) -> list[Prediction]:
@@ -170,7 +217,8 @@ class Predictor:
         labels = output.label_logits.argmax(1)
         reasons = attribute(network, encoding, intervention, labels)
         own_values = network.model.concept_values(encoding.concept_logits)
-        space, categorical = network.model.concepts, [one for one in self._task.attributes if one.values]
+        space = network.model.concepts
+        categorical = [concept for concept in self._task.attributes if concept.values]
         # A categorical concept's values share its contribution, so that all still add up.
         shares = output.concepts.where(space.categorical, 1.0) if categorical else 1
         columns = (output.concepts, own_values, space.touched(intervention.mask), reasons.concepts * shares)
@@ -185,21 +233,21 @@ class Predictor:
                     probabilities=dict(zip(self._task.classes, probabilities[row].tolist(), strict=True)),
                     concepts=concepts,
                     side_channel_share=float(reasons.side_share[row]),
-                    categorical=[_as_one(one, concepts) for one in categorical],
+                    categorical=[_categorical_reading(concept, concepts) for concept in categorical],
                 )
             )
         return predictions
 
 
-def _as_one(concept: Attribute, readings: list[ConceptReading]) -> CategoricalReading:
-    own = dict(zip(concept.values, (readings[column] for column in concept.columns), strict=True))
+def _categorical_reading(concept: Attribute, readings: list[ConceptReading]) -> CategoricalReading:
+    by_word = dict(zip(concept.values, (readings[column] for column in concept.columns), strict=True))
     return CategoricalReading(
         name=concept.name,
-        value=max(own, key=lambda word: own[word].value),
-        predicted=max(own, key=lambda word: own[word].predicted),
-        probabilities={word: one.value for word, one in own.items()},
-        intervened=any(one.intervened for one in own.values()),
-        contribution=sum(one.contribution for one in own.values()),
+        value=max(by_word, key=lambda word: by_word[word].value),
+        predicted=max(by_word, key=lambda word: by_word[word].predicted),
+        probabilities={word: reading.value for word, reading in by_word.items()},
+        intervened=any(reading.intervened for reading in by_word.values()),
+        contribution=sum(reading.contribution for reading in by_word.values()),
     )
 
 
@@ -209,15 +257,17 @@ def intervention_of(settings: Settings, network: Network) -> Intervention:
     chosen: dict[int, float] = {}
     for given, value in settings.items():
         known = [*names, *groups]
-        name = given if given in known else next((n for n in known if name_key(n) == name_key(given)), None)
+        alike = (other for other in known if name_key(other) == name_key(given))
+        name = given if given in known else next(alike, None)
         if name is None:
-            hint = suggestion(given, dict.fromkeys([*(one.name for one in task.attributes), *names]))
+            hint = suggestion(given, dict.fromkeys([*(concept.name for concept in task.attributes), *names]))
             raise UserError(f"The model has no concept '{given}'. {hint}")
         if name in names:
-            new = {(column := names.index(name)): _number(name, task.concepts[column].kind, value)}
+            column = names.index(name)
+            new = {column: _number(name, task.concepts[column].kind, value)}
         else:
-            new = _one_value(groups[name], value)
-        if any(chosen.get(column, one) != one for column, one in new.items()):
+            new = _one_hot(groups[name], value)
+        if any(chosen.get(column, number) != number for column, number in new.items()):
             raise UserError(f"'{given}' contradicts another setting of the same concept.")
         chosen |= new
     for name in task.categorical:
@@ -239,13 +289,14 @@ def _number(name: str, kind: str, value: float | str) -> float:
     return number
 
 
-def _one_value(concept: Attribute, value: float | str) -> dict[int, float]:
+def _one_hot(concept: Attribute, value: float | str) -> dict[int, float]:
     word = value if isinstance(value, str) else f"{value:g}"
-    found = [one for one in concept.values if one == word] or [
-        one for one in concept.values if name_key(one) == name_key(word)
-    ]
-    if len(found) != 1:
+    matches = [option for option in concept.values if option == word]
+    if not matches:
+        matches = [option for option in concept.values if name_key(option) == name_key(word)]
+    if len(matches) != 1:
         raise UserError(f"'{concept.name}' has no value '{word}'. It has: {', '.join(concept.values[:50])}.")
     return {
-        column: float(one == found[0]) for column, one in zip(concept.columns, concept.values, strict=True)
+        column: float(option == matches[0])
+        for column, option in zip(concept.columns, concept.values, strict=True)
     }

@@ -18,9 +18,9 @@ from conceptry.trainer.parts.contract import Intervention
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError
-from conceptry.utils.files import csv_text, distinct_names
 from conceptry.utils.launch import Launch
 from conceptry.utils.outputs import Outputs
+from conceptry.utils.spreadsheets import csv_text, distinct_names
 from conceptry.utils.workers import ordered_map
 
 
@@ -68,14 +68,16 @@ def write_predictions(
 @torch.inference_mode()
 def _rows(network: Network, pixels: Tensor, shared: Intervention) -> list[tuple[object, ...]]:
     task, intervention = network.config.task, Intervention(*(part.expand(len(pixels), -1) for part in shared))
-    logits, concepts = (
-        one.cpu() for one in network.predict(network.encode(pixels.to(network.device)), intervention)
-    )
+    output = network.predict(network.encode(pixels.to(network.device)), intervention)
+    logits, concepts = output.label_logits.cpu(), output.concepts.cpu()
     confidence, labels = logits.softmax(1).max(1)
     columns: list[list[object]] = [[task.classes[label] for label in labels.tolist()], _brief(confidence)]
-    for one in task.attributes:
-        own = concepts[:, one.columns]
-        columns.append([one.values[at] for at in own.argmax(1).tolist()] if one.values else _brief(own[:, 0]))
+    for concept in task.attributes:
+        values = concepts[:, concept.columns]
+        if concept.values:
+            columns.append([concept.values[place] for place in values.argmax(1).tolist()])
+        else:
+            columns.append(_brief(values[:, 0]))
     return list(zip(*columns, strict=True))
 
 

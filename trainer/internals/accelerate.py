@@ -32,5 +32,7 @@ def fresh_accelerate(device: torch.device, launch: Launch | None) -> Iterator[No
 
 
 class ZeroPlugin(DeepSpeedPlugin):
+    """The DeepSpeed plugin of accelerate, made to work without `transformers`."""
+
     def set_deepspeed_weakref(self) -> None:
         """The base class imports `transformers` here."""

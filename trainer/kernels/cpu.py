@@ -49,6 +49,8 @@ class _Job(ctypes.Structure):
 
 
 class CpuChain:
+    """A `Chain` that is one call of the compiled kernel. `isa` names a variant, by default the fastest."""
+
     def __init__(self, settings: ChainSettings, isa: str | None = None) -> None:
         self.settings = settings
         self.fallbacks = 0
@@ -94,8 +96,8 @@ def supported_isas() -> list[str]:
 
 def compile_library(source: Path, flags: Sequence[str]) -> bytes:
     """A shared library, from the compiler that CXX names or else the system's."""
-    found = next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None)
-    compiler = shlex.split(os.environ.get("CXX", "")) or ([found] if found else [])
+    installed = next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None)
+    compiler = shlex.split(os.environ.get("CXX", "")) or ([installed] if installed else [])
     if not compiler:
         raise BackendUnavailable("no C++ compiler was found: install g++ or clang++, or set CXX")
     try:

@@ -19,6 +19,8 @@ CHECK_TOLERANCE = {"fp32": 1e-2, "bf16": 6e-2}
 
 
 class CudaChain:
+    """A `Chain` that replays a CUDA graph. It keeps the graphs of the latest few shapes."""
+
     def __init__(self, settings: ChainSettings, runtime: Runtime) -> None:
         self.settings, self.runtime = settings, runtime
         self._graphs: dict[tuple[object, ...], ChainGraph] = {}  # least recently used first
@@ -90,8 +92,8 @@ def check_against_reference(runtime: Runtime, settings: ChainSettings) -> None:
             key = step_key(0, step)
             z, weights, ids = _check_problem(key, singular=step == 1)
             device = runtime.device
-            found = chain.run(z.to(device), weights.to(device), key, ids.to(device), form)
-            error = float((found.cpu() - reference.run(z, weights, key, ids, form)).abs().max())
+            actual = chain.run(z.to(device), weights.to(device), key, ids.to(device), form)
+            error = float((actual.cpu() - reference.run(z, weights, key, ids, form)).abs().max())
             if not error <= CHECK_TOLERANCE[settings.precision]:
                 raise BackendUnavailable(
                     f"the CUDA kernel differs from the reference by {error:.3g} on {runtime.device} "

@@ -32,6 +32,8 @@ class Arguments(ctypes.Structure):
 
 
 class Compiled(NamedTuple):
+    """The kernels' machine code for one architecture, and NVRTC's messages."""
+
     cubin: bytes
     log: str
 

@@ -10,6 +10,8 @@ from conceptry.trainer.kernels.philox import keyed_noise
 
 
 class ReferenceChain:
+    """A `Chain` in plain PyTorch, which is slow but runs anywhere."""
+
     def __init__(self, settings: ChainSettings) -> None:
         self.settings = settings
         self.fallbacks = 0

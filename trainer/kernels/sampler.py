@@ -47,7 +47,7 @@ class Sampler:
         _check_inputs(z, weights, sample_ids, self.device)
         form = self.settings.form_for(*weights.weight.shape)
         key = step_key(seed, step)
-        start, weight, bias, scale = (t.detach().float().contiguous() for t in (z, *weights[:3]))
+        start, weight, bias, scale = (tensor.detach().float().contiguous() for tensor in (z, *weights[:3]))
         if len(z) == 0 or self.settings.steps == 0:
             return start.clone()
         ids = sample_ids.to(z.device, torch.int64, non_blocking=z.is_cuda).contiguous()
@@ -97,7 +97,7 @@ def _open(name: str, settings: ChainSettings, device: torch.device) -> Chain:
 
 def _check_inputs(z: Tensor, weights: EnergyWeights, sample_ids: Tensor, device: torch.device) -> None:
     """The native kernels take raw pointers, so nothing of the wrong shape or device may reach them."""
-    shapes = [tuple(t.shape) for t in (z, *weights[:3], sample_ids)]
+    shapes = [tuple(tensor.shape) for tensor in (z, *weights[:3], sample_ids)]
     fits = z.dim() == weights.weight.dim() == 2 and weights.weight.numel() > 0
     if fits:
         (rows, width), hidden = z.shape, len(weights.weight)

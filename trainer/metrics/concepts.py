@@ -58,8 +58,8 @@ class ConceptColumn:
         """The mean of the F1 of yes and that of no."""
         if self.kind != "binary":
             return math.nan
-        said, true = self.values[self.judged] > 0.5, self.truth[self.judged] > 0.5
-        return nanmean([f1(said, true), f1(~said, ~true)])
+        predicted, true = self.values[self.judged] > 0.5, self.truth[self.judged] > 0.5
+        return nanmean([f1(predicted, true), f1(~predicted, ~true)])
 
     def calibration_error(self) -> float:
         if self.kind != "binary":
@@ -99,8 +99,8 @@ class CategoricalColumn(ConceptColumn):
         )
 
     def f1(self) -> float:
-        said, true = (array[self.known].argmax(1) for array in (self.values, self.truth))
-        return macro_f1(said, true, self.values.shape[1]) if len(true) else math.nan
+        predicted, true = (array[self.known].argmax(1) for array in (self.values, self.truth))
+        return macro_f1(predicted, true, self.values.shape[1]) if len(true) else math.nan
 
     macro_f1 = f1
 
@@ -119,13 +119,12 @@ def columns(
 ) -> Iterator[ConceptColumn]:
     """From (N, K) tensors, one concept at a time, so that no temporary is as large as they are."""
     arrays, means = [tensor.numpy() for tensor in (values, ranking, truth)], np.array(task.concept_mean)
-    for one in task.attributes:
-        at = one.columns if one.values else one.columns[0]
-        said, ranked, true = (np.ascontiguousarray(array[:, at]) for array in arrays)
-        given: Any = known.numpy()[:, one.columns].all(1)
-        yield (CategoricalColumn if one.values else ConceptColumn)(
-            one.kind, said, ranked, true, given, means[at]
-        )
+    for attribute in task.attributes:
+        place = attribute.columns if attribute.values else attribute.columns[0]
+        predicted, ranked, true = (np.ascontiguousarray(array[:, place]) for array in arrays)
+        given: Any = known.numpy()[:, attribute.columns].all(1)
+        column_type = CategoricalColumn if attribute.values else ConceptColumn
+        yield column_type(attribute.kind, predicted, ranked, true, given, means[place])
 
 
 class ConceptCounts:

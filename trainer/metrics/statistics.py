@@ -61,10 +61,11 @@ def bootstrap_interval(right: Array) -> tuple[float, float]:
 
 def wilson_interval(hits: int, count: int) -> tuple[float, float]:
     """A share's 95% interval. Unlike the bootstrap's, it keeps a width where few samples all agree."""
-    z = 1.959963984540054
-    centre = (hits + z * z / 2) / (count + z * z)
-    margin = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
-    return max(centre - margin, 0.0), min(centre + margin, 1.0)
+    from scipy.stats import binomtest  # takes a second, which `predict` and most ranks need not spend
+
+    # The interval does not depend on `p`. The observed share spares SciPy its search for a p-value.
+    low, high = binomtest(hits, count, p=hits / count).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def ratio(numerator: Any, denominator: Any) -> float:
@@ -111,7 +112,7 @@ def unpacked(text: str, count: int) -> Array:
 def pareto_front(gains: Mapping[Key, tuple[float, ...]]) -> list[Key]:
     """Those that no other beats on one gain without losing on another, in the given order."""
     front: list[tuple[float, ...]] = []
-    for own in sorted(set(gains.values()), reverse=True):  # whatever beats a point comes before it
-        if not any(all(map(operator.ge, other, own)) for other in front):
-            front.append(own)
-    return [key for key, own in gains.items() if own in front]
+    for point in sorted(set(gains.values()), reverse=True):  # whatever beats a point comes before it
+        if not any(all(map(operator.ge, other, point)) for other in front):
+            front.append(point)
+    return [key for key, point in gains.items() if point in front]

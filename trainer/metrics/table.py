@@ -43,9 +43,11 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Metric:
+    """A headline figure: its key in `metrics.json`, its words in tables, and how it is computed."""
+
     name: str
     title: str  # a table's heading
-    meaning: str
+    meaning: str  # the same in a sentence
     direction: Literal["max", "min"]  # which end is better
     compute: Callable[[Predictions], float]  # NaN where it is undefined
     format: str = ".3f"
@@ -53,60 +55,73 @@ class Metric:
 
 
 def _accuracy(condition: str) -> Callable[[Predictions], float]:
-    return lambda p: float(np.mean(np.equal(*p.answers(condition)))) if condition in p.predicted else math.nan
+    def compute(predictions: Predictions) -> float:
+        if condition not in predictions.predicted:
+            return math.nan
+        predicted, true = predictions.answers(condition)
+        return float(np.mean(predicted == true))
+
+    return compute
 
 
-def _balanced_accuracy(p: Predictions) -> float:
-    return nanmean(recalls(p.predicted["task_accuracy"], p.label, len(p.log_probabilities)))
+def _balanced_accuracy(predictions: Predictions) -> float:
+    classes = len(predictions.log_probabilities)
+    return nanmean(recalls(predictions.predicted["task_accuracy"], predictions.label, classes))
 
 
-def _top5_accuracy(p: Predictions) -> float:
+def _top5_accuracy(predictions: Predictions) -> float:
     """Ties count against the true class."""
-    if len(p.log_probabilities) <= 5:
+    if len(predictions.log_probabilities) <= 5:
         return math.nan
-    own = p.log_probabilities[p.label, np.arange(len(p.label))]
-    return float(np.mean(sum(~(row < own) for row in p.log_probabilities) <= 5))
+    of_true_class = predictions.log_probabilities[predictions.label, np.arange(len(predictions.label))]
+    rank = sum(~(row < of_true_class) for row in predictions.log_probabilities)
+    return float(np.mean(rank <= 5))
 
 
-def _task_auroc(p: Predictions) -> float:
-    return nanmean(auroc(row, p.label == index) for index, row in enumerate(p.log_probabilities))
+def _task_auroc(predictions: Predictions) -> float:
+    by_class = enumerate(predictions.log_probabilities)
+    return nanmean(auroc(scores, predictions.label == label) for label, scores in by_class)
 
 
-def _task_f1(p: Predictions) -> float:
-    return macro_f1(p.predicted["task_accuracy"], p.label, len(p.log_probabilities))
+def _task_f1(predictions: Predictions) -> float:
+    classes = len(predictions.log_probabilities)
+    return macro_f1(predictions.predicted["task_accuracy"], predictions.label, classes)
 
 
-def _task_loss(p: Predictions) -> float:
-    return -p.log_probabilities[p.label, np.arange(len(p.label))].mean(dtype=np.float64)
+def _task_loss(predictions: Predictions) -> float:
+    of_true_class = predictions.log_probabilities[predictions.label, np.arange(len(predictions.label))]
+    return -of_true_class.mean(dtype=np.float64)
 
 
-def _concept_accuracy(p: Predictions) -> float:
-    judged, wrong = p.concept_counts.judged.sum(), p.concept_counts.wrong.sum()
+def _concept_accuracy(predictions: Predictions) -> float:
+    judged, wrong = predictions.concept_counts.judged.sum(), predictions.concept_counts.wrong.sum()
     return ratio(judged - wrong, judged)
 
 
-def _concept_auroc(p: Predictions) -> float:
-    return nanmean(p.concept_counts.aurocs)
+def _concept_auroc(predictions: Predictions) -> float:
+    return nanmean(predictions.concept_counts.aurocs)
 
 
-def _concept_f1(p: Predictions) -> float:
-    return nanmean(p.concept_counts.f1s)
+def _concept_f1(predictions: Predictions) -> float:
+    return nanmean(predictions.concept_counts.f1s)
 
 
-def _attribute_f1(p: Predictions) -> float:
-    return nanmean(p.concept_counts.macro_f1s) if p.concept_counts.has_categorical else math.nan
+def _attribute_f1(predictions: Predictions) -> float:
+    counts = predictions.concept_counts
+    return nanmean(counts.macro_f1s) if counts.has_categorical else math.nan
 
 
-def _book_coverage(p: Predictions) -> float:
-    return math.nan if p.in_book is None else ratio(p.in_book.sum(), len(p.in_book))
+def _book_coverage(predictions: Predictions) -> float:
+    in_book = predictions.in_book
+    return math.nan if in_book is None else ratio(in_book.sum(), len(in_book))
 
 
-def _concept_rmse(p: Predictions) -> float:
-    return ratio(p.concept_counts.squared_error, p.concept_counts.measured) ** 0.5
+def _concept_rmse(predictions: Predictions) -> float:
+    return ratio(predictions.concept_counts.squared_error, predictions.concept_counts.measured) ** 0.5
 
 
-def _all_concepts_right(p: Predictions) -> float:
-    flawless = p.concept_counts.wrong[p.concept_counts.judged > 0] == 0
+def _all_concepts_right(predictions: Predictions) -> float:
+    flawless = predictions.concept_counts.wrong[predictions.concept_counts.judged > 0] == 0
     return ratio(flawless.sum(), len(flawless))
 
 

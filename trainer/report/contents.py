@@ -36,31 +36,33 @@ LEAST_INDIVIDUALS, MOST_UNCOUNTED_SUBGROUPS = 5, 20
 _IDENTIFIER = re.compile(
     r"(?i)group|(.*[\W_])?(patient|subject|participant|person|lesion|case|id)([\W_]?id)?"
 )
+_PERSON = re.compile(r"(?i)mrn|(patient|subject|participant|person)[\W_]?(id|name|number|no)?")
 
 
 def audit_table(study: Study) -> Table:
     """The trivial baseline and the classifier on true concepts are rows. The latter is a column where
     settings differ in their concepts or folds."""
-    classified = {run.value("ceiling") for run in study.runs} - {None}
+    classified = {run.value("concept_classifier.accuracy") for run in study.runs} - {None}
     rows: list[dict[str, Cell]] = []
     for setting in study.settings:
         verdicts = setting.verdicts()
+        folds = {run.replicate[0] for run in setting.runs}
         rows.append(
             {
                 "Model": setting.label,
                 "Seeds": _count(len({run.config["run.seed"] for run in setting.runs})),
                 "Verdict": KINDS[verdicts[0].kind] if verdicts else None,
-                "Folds": _count(len(folds))
-                if any(folds := {run.replicate[0] for run in setting.runs})
-                else None,
+                "Folds": _count(len(folds)) if any(folds) else None,
                 **_metric_cells([run.scores.metrics for run in setting.runs]),
                 "Chance": setting.number("chance.task_accuracy"),
-                "Classifier on true concepts": setting.number("ceiling") if len(classified) > 1 else None,
+                "Classifier on true concepts": setting.number("concept_classifier.accuracy")
+                if len(classified) > 1
+                else None,
             }
         )
     baselines = [run.scores.baselines for run in study.runs]
     if len({json.dumps(run.config["data.concepts"]) for run in study.runs}) > 1:
-        baselines = [{"task_accuracy": own["task_accuracy"]} for own in baselines]
+        baselines = [{"task_accuracy": figures["task_accuracy"]} for figures in baselines]
     baselines = [same[0] for same in grouped(baselines, json.dumps)]
     rows.append({"Model": "trivial baseline", **_metric_cells(baselines)})
     if len(classified) == 1:
@@ -74,8 +76,8 @@ def audit_table(study: Study) -> Table:
 def other_data_table(study: Study) -> Table | None:
     rows: list[dict[str, Cell]] = []
     for setting in study.settings:
-        found = (audit for run in setting.runs for audit in run.other_data)
-        for audits in grouped(found, lambda audit: (audit.data.fingerprint, audit.split)):
+        every_audit = (audit for run in setting.runs for audit in run.other_data)
+        for audits in grouped(every_audit, lambda audit: (audit.data.fingerprint, audit.split)):
             rows.append(
                 {"Model": setting.label, "Data": _data_name(audits[0].data), "Split": audits[0].split}
                 | {"Seeds": _count(len(audits))}
@@ -128,9 +130,11 @@ def head_table(study: Study) -> Table | None:
     rows: list[dict[str, Cell]] = []
     for setting in study.settings:
         heads = [head for run in setting.runs if (head := run.value("concept_head"))]
+        if not heads:
+            continue
         beaten = [head.control.beaten for head in heads if head.control]
         outcome = "yes" if all(beaten) else "in some runs" if any(beaten) else "no"
-        rows += [
+        rows.append(
             {
                 "Model": setting.label,
                 "Effective concepts": setting.number("concept_head.effective_concepts", ",.1f"),
@@ -138,7 +142,7 @@ def head_table(study: Study) -> Table | None:
                 "On random directions": setting.number("concept_head.control.accuracy"),
                 "Better than random": outcome if beaten else None,
             }
-        ] * bool(heads)
+        )
     return Table.of("head", rows) if rows else None
 
 
@@ -148,10 +152,10 @@ def weight_table(run: Run, name: str) -> Table | None:
         return None
     rows: list[dict[str, Cell]] = []
     for label, weights in run.value("concept_head.weights").items():
-        rows += [
-            {"Class": label, "Concept": concept, "Weight": Number(weight, style="+.3f")}
-            for concept, weight in weights.items()
-        ] or [{"Class": label, "Concept": "(none)"}]
+        for concept, weight in weights.items():
+            rows.append({"Class": label, "Concept": concept, "Weight": Number(weight, style="+.3f")})
+        if not weights:
+            rows.append({"Class": label, "Concept": "(none)"})
     return Table.of(name, rows)
 
 
@@ -160,8 +164,8 @@ def subgroup_table(study: Study, *, private: bool = False) -> Table | None:
     shown only where there is no other."""
     rows: list[dict[str, Cell]] = []
     for setting in study.settings:
-        found = (pair for run in setting.runs if run.audit for pair in run.audit.subgroups.items())
-        for pairs in grouped(found, lambda pair: pair[0]):
+        by_column = (pair for run in setting.runs if run.audit for pair in run.audit.subgroups.items())
+        for pairs in grouped(by_column, lambda pair: pair[0]):
             column = pairs[0][0]
             values = grouped(
                 (group for _, table in pairs for group in table.groups), lambda group: group.value
@@ -171,9 +175,10 @@ def subgroup_table(study: Study, *, private: bool = False) -> Table | None:
                 for seeds in values
             }
             worst = min(means, key=lambda value: (value == UNKNOWN, means[value]))
-            for first, *others in values:
-                seeds = (first, *others)
-                if private != any(_exposes_individuals(column, seed, len(values)) for seed in seeds):
+            for seeds in values:
+                first, *others = seeds
+                exposing = any(_exposes_individuals(column, seed, len(values)) for seed in seeds)
+                if exposing != private:
                     continue
                 figures = _metric_cells([seed.metrics for seed in seeds])
                 low, high = (None, None) if others else map(Number, first.interval)
@@ -187,8 +192,9 @@ def subgroup_table(study: Study, *, private: bool = False) -> Table | None:
 
 
 def _exposes_individuals(column: str, subgroup: Subgroup, subgroups: int) -> bool:
-    """Where the shards have no `group` to count people by, the column itself may be their ids."""
-    if without_folders(subgroup.value) != subgroup.value:
+    """Where the shards have no `group` to count people by, the column itself may be their ids. So may one
+    that is named for people, since a `group` can be less than a person, such as a lesion or a visit."""
+    if without_folders(subgroup.value) != subgroup.value or _PERSON.fullmatch(column):
         return True
     if subgroup.individuals is not None:
         return subgroup.individuals < LEAST_INDIVIDUALS
@@ -197,12 +203,12 @@ def _exposes_individuals(column: str, subgroup: Subgroup, subgroups: int) -> boo
 
 
 def class_table(setting: Setting, name: str) -> Table | None:
-    found = (one for run in setting.runs if run.audit for one in run.audit.classes)
+    every_class = (scores for run in setting.runs if run.audit for scores in run.audit.classes)
     rows: list[dict[str, Cell]] = [
-        {"Class": seeds[0].name, "Samples": over_seeds((one.samples for one in seeds), COUNT)}
+        {"Class": seeds[0].name, "Samples": over_seeds((seed.samples for seed in seeds), COUNT)}
         | {title: over_seeds(seed[key] for seed in seeds) for key, title in PER_CLASS.items()}
         | {"Most often taken for": _commonest_mistake(seeds)}
-        for seeds in grouped(found, lambda one: one.name)
+        for seeds in grouped(every_class, lambda scores: scores.name)
     ]
     return Table.of(name, rows) if rows else None
 
@@ -232,14 +238,14 @@ def correlation_table(study: Study) -> Table | None:
     return Table.of("correlation", rows) if rows else None
 
 
-def _r_squared(runs: Sequence[Run], one: str, other: str) -> Number | None:
-    pairs = [pair for run in runs if None not in (pair := (run.value(one), run.value(other)))]
+def _r_squared(runs: Sequence[Run], x_key: str, y_key: str) -> Number | None:
+    pairs = [pair for run in runs if None not in (pair := (run.value(x_key), run.value(y_key)))]
     if len(pairs) < LEAST_RUNS_FOR_CORRELATION:
         return None
-    first, second = zip(*pairs, strict=True)
-    if min(len(set(first)), len(set(second))) < 2:
+    xs, ys = zip(*pairs, strict=True)
+    if min(len(set(xs)), len(set(ys))) < 2:
         return None
-    return Number(statistics.correlation(first, second) ** 2)
+    return Number(statistics.correlation(xs, ys) ** 2)
 
 
 def cost_table(study: Study) -> Table | None:
@@ -275,8 +281,8 @@ def intervals_table(run: Run, name: str) -> Table | None:
 
 
 def concept_table(setting: Setting, name: str) -> Table | None:
-    found = (concept for run in setting.runs if run.audit for concept in run.audit.concepts)
-    concepts = grouped(found, lambda concept: concept.name)
+    every_concept = (concept for run in setting.runs if run.audit for concept in run.audit.concepts)
+    concepts = grouped(every_concept, lambda concept: concept.name)
     has_groups = any(first.group != first.name for first, *_ in concepts)
     rows: list[dict[str, Cell]] = [
         {"Concept": seeds[0].name, "Group": seeds[0].group if has_groups else None}
@@ -289,7 +295,9 @@ def concept_table(setting: Setting, name: str) -> Table | None:
 
 def _metric_cells(seeds: Sequence[Figures]) -> dict[str, Cell]:
     shown = [METRICS[name] for name in dict.fromkeys([*CONDITIONS, *METRICS]) if METRICS[name].in_report]
-    return {one.title: over_seeds((seed.get(one.name) for seed in seeds), one.format) for one in shown}
+    return {
+        metric.title: over_seeds((seed.get(metric.name) for seed in seeds), metric.format) for metric in shown
+    }
 
 
 def _count(value: int) -> Number:

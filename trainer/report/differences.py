@@ -15,6 +15,8 @@ from conceptry.trainer.report.tables import COUNT, Cell, Number, Table
 
 
 class Difference(NamedTuple):
+    """One model's accuracy less another's, with its 95% interval."""
+
     mean: float
     low: float
     high: float
@@ -32,7 +34,8 @@ def paired_difference(folds: list[Array]) -> Difference:
         for fold in folds
         if fold.shape[1] > 1
     ]
-    parts += [(runs.var(ddof=1) / len(runs), len(runs) - 1)] if len(runs) > 1 else []
+    if len(runs) > 1:
+        parts.append((runs.var(ddof=1) / len(runs), len(runs) - 1))
     mean, margin = float(runs.mean()), 0.0
     if variance := sum(part for part, _ in parts):
         freedom = variance**2 / sum(part**2 / count for part, count in parts)
@@ -42,31 +45,33 @@ def paired_difference(folds: list[Array]) -> Difference:
 
 def differences_table(study: Study) -> Table | None:
     rows: list[dict[str, Cell]] = []
-    for one, other in combinations(study.featured, 2):
-        if not (pairs := _pairs(one, other)):
+    for setting, other in combinations(study.featured, 2):
+        if not (pairs := _pairs(setting, other)):
             continue
-        rows.append({"Model": one.label, "Less": other.label, "Pairs": Number(len(pairs), style=COUNT)})
+        rows.append({"Model": setting.label, "Less": other.label, "Pairs": Number(len(pairs), style=COUNT)})
         # All folds share the test split, and each has its own validation split.
         folds = grouped(pairs, lambda pair: pair[0].split == "val" and pair[0].replicate[0])
         for name in PAIRED:
-            found = paired_difference(
-                [
-                    np.array([_right(first, name) - _right(second, name) for first, second in fold])
-                    for fold in folds
-                ]
-            )
+            difference = paired_difference([_gains(fold, name) for fold in folds])
             title = METRICS[name].title
             headings = title, f"{title}, from", f"{title}, to"
-            rows[-1] |= {key: Number(value, style="+.3f") for key, value in zip(headings, found, strict=True)}
+            rows[-1] |= {
+                key: Number(value, style="+.3f") for key, value in zip(headings, difference, strict=True)
+            }
     return Table.of("differences", rows) if rows else None
 
 
-def _pairs(one: Setting, other: Setting) -> list[tuple[Run, Run]]:
-    first, second = (
+def _pairs(first: Setting, second: Setting) -> list[tuple[Run, Run]]:
+    first_runs, second_runs = (
         {(run.replicate, run.scores.samples): run for run in setting.runs if run.value("right_answers")}
-        for setting in (one, other)
+        for setting in (first, second)
     )
-    return [(run, second[key]) for key, run in first.items() if key in second]
+    return [(run, second_runs[key]) for key, run in first_runs.items() if key in second_runs]
+
+
+def _gains(pairs: list[tuple[Run, Run]], condition: str) -> Array:
+    """(pairs, samples): 1 where only the first run is right, and -1 where only the second is."""
+    return np.array([_right(first, condition) - _right(second, condition) for first, second in pairs])
 
 
 def _right(run: Run, condition: str) -> Array:

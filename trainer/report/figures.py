@@ -51,6 +51,8 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Picture:
+    """A finished figure, in both of its forms."""
+
     name: str  # of its file
     svg: bytes
     pdf: bytes
@@ -69,11 +71,13 @@ def curves(study: Study) -> Picture | None:
     if not settings:
         return None
     figure, panels = _curve_panels(settings)
-    black_boxes = [one for one in study.settings if one.runs[0].config["model.name"] == "blackbox"]
+    black_boxes = [
+        setting for setting in study.settings if not setting.runs[0].folder.config().model.has_bottleneck
+    ]
     best = max(black_boxes, key=validation_accuracy, default=None)
     for panel, setting in zip(panels, settings, strict=True):
         for unit, line, words in (("singly", "-", ""), ("by_group", "--", ", whole groups")):
-            seeds = [found for run in setting.runs if (found := run.value(f"curves.{unit}"))]
+            seeds = [curve for run in setting.runs if (curve := run.value(f"curves.{unit}"))]
             if unit == "by_group" and seeds and len(seeds[0]["shares"]) == 2:
                 continue  # a lone group has only the two ends
             for index, (policy, label) in enumerate(POLICIES.items()):
@@ -86,7 +90,7 @@ def curves(study: Study) -> Picture | None:
             and best is not setting
             and best.runs[0].config["data.concepts"] == setting.runs[0].config["data.concepts"]
         ):
-            seeds = [found for run in best.runs if (found := run.value("curves.singly"))]
+            seeds = [curve for run in best.runs if (curve := run.value("curves.singly"))]
             _curve(
                 panel, seeds, "bayes_control", "the black box's Bayes control", linestyle=":", color="black"
             )
@@ -94,18 +98,19 @@ def curves(study: Study) -> Picture | None:
 
 
 def corrupted_curves(study: Study) -> Picture | None:
-    settings = [one for one in study.featured if any(run.value("corrupted") for run in one.runs)]
+    settings = [setting for setting in study.featured if any(run.value("corrupted") for run in setting.runs)]
     if not settings:
         return None
     figure, panels = _curve_panels(settings)
     audits = [[run.audit for run in setting.runs if run.audit] for setting in settings]
     levels = sorted(
-        {level for own in audits for audit in own for level in audit.corrupted} | {"0"}, key=float
+        {level for of_setting in audits for audit in of_setting for level in audit.corrupted} | {"0"},
+        key=float,
     )
-    for panel, own in zip(panels, audits, strict=True):
+    for panel, of_setting in zip(panels, audits, strict=True):
         for index, level in enumerate(levels):
-            by_level = [{"0": audit.curves} | audit.corrupted for audit in own]
-            seeds = [found[level].singly for found in by_level if level in found]
+            by_level = [{"0": audit.curves} | audit.corrupted for audit in of_setting]
+            seeds = [measured[level].singly for measured in by_level if level in measured]
             _curve(panel, seeds, "random", f"noise {level}", **_mark(index))
             _curve(panel, seeds, "bayes_control", "_", linestyle=":", color=_mark(index)["color"])
         panel.plot([], [], ":", color=GREY, label="Bayes control")
@@ -113,8 +118,9 @@ def corrupted_curves(study: Study) -> Picture | None:
 
 
 def _curve_panels(settings: Sequence[Setting]) -> tuple[Figure, list[Axes]]:
-    columns, few = 3 if len(settings) in (5, 6, 9) else 4, len(settings) < 3
-    figure, panels = _panels(len(settings), columns, size=(6.5 + 2.2 * len(settings), 3.4) if few else None)
+    columns = 3 if len(settings) in (5, 6, 9) else 4
+    size = (6.5 + 2.2 * len(settings), 3.4) if len(settings) < 3 else None
+    figure, panels = _panels(len(settings), columns, size=size)
     for panel, setting in zip(panels, settings, strict=True):
         panel.set(title=_short(setting.label, 34), xlabel="Share corrected")
         panel.xaxis.set_major_formatter(PercentFormatter(1))
@@ -145,8 +151,10 @@ def confusion(setting: Setting, name: str) -> Picture | None:
     runs = [run.audit.classes for run in setting.runs if run.audit and run.audit.classes]
     if not runs or len(runs[0]) > MOST_CONFUSED:
         return None
-    names = [one.name for one in runs[0]]
-    counts = np.sum([[[row.predicted_as.get(said, 0) for said in names] for row in rows] for rows in runs], 0)
+    names = [scores.name for scores in runs[0]]
+    counts = np.zeros((len(names), len(names)), int)
+    for classes in runs:
+        counts += [[true.predicted_as.get(predicted, 0) for predicted in names] for true in classes]
     shares, named = counts / counts.sum(1, keepdims=True).clip(min=1), len(names) <= MOST_NAMED
     figure, (panel,) = _panels(1, 1, size=(7, 5.5))
     figure.colorbar(
@@ -156,7 +164,7 @@ def confusion(setting: Setting, name: str) -> Picture | None:
     panel.set(xlabel="Predicted class", ylabel="True class")
     panel.grid(visible=False)
     if named:
-        labels = [one_line(one)[:23] + "…" * (len(one) > 23) for one in names]
+        labels = [one_line(text)[:23] + "…" * (len(text) > 23) for text in names]
         panel.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor")
         panel.set_yticks(range(len(names)), labels)
         for row, column in np.argwhere(counts):
@@ -205,8 +213,8 @@ def pareto(study: Study) -> Picture | None:
         panel.annotate(str(number), corner, offset, textcoords="offset points", ha="right", fontsize=8)
     panel.margins(0.07)
     for index, (name, series) in enumerate(study.series):
-        own = [points[setting] for setting in series if setting in points]
-        rows = [(x.value, y.value, x.deviation or 0, y.deviation or 0) for x, y in own]
+        of_series = [points[setting] for setting in series if setting in points]
+        rows = [(x.value, y.value, x.deviation or 0, y.deviation or 0) for x, y in of_series]
         xs, ys, x_errors, y_errors = np.reshape(rows, (-1, 4)).T
         panel.errorbar(
             xs, ys, y_errors, x_errors, label=_short(name), linestyle="none", markersize=6, **_look(index)

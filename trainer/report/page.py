@@ -32,6 +32,8 @@ MEDIA_TYPES = {"csv": "text/csv", "tex": "application/x-tex", "md": "text/markdo
 
 @dataclass(frozen=True)
 class Report:
+    """A written report: the page to pass on, and the verdicts that it shows."""
+
     page: Path
     verdicts: list[tuple[str, Verdict]]  # each featured setting's label and verdict
 
@@ -45,30 +47,35 @@ def write_report(
 ) -> Report:
     """`out` is by default `report` inside a lone path, and otherwise in the working folder."""
     folders = [Path(path).expanduser() for path in paths]
-    out = Path(out).expanduser() if out else (folders[0] if len(folders) == 1 else Path()) / "report"
+    default_parent = folders[0] if len(folders) == 1 else Path()
+    out = Path(out).expanduser() if out else default_parent / "report"
     destination = ReportFolder(out, overwrite)
     sources = gather(folders)
-    found = studies(sources)
+    all_studies = studies(sources)
     remarks = [*sources.notes, *(f"Left out {remark}" for remark in sources.left_out)]
     for remark in remarks[:REMARKS_SHOWN]:
         log.warning("%s", remark)
     if len(remarks) > REMARKS_SHOWN:
         log.warning("The last section of %s lists %d more.", EXAMPLES_NAME, len(remarks) - REMARKS_SHOWN)
-    if len(found) > 1:
-        log.warning("The runs were trained on %d different data sets, which are reported apart.", len(found))
+    if len(all_studies) > 1:
+        log.warning(
+            "The runs were trained on %d different data sets, which are reported apart.", len(all_studies)
+        )
     with figures.styled(), torch_settings(choose_device()):
         parts = [
-            _part(study, f"data{number}-" if len(found) > 1 else "")
-            for number, study in enumerate(found, start=1)
+            _part(study, f"data{number}-" if len(all_studies) > 1 else "")
+            for number, study in enumerate(all_studies, start=1)
         ]
-    title = title or ", ".join(folder.resolve().name for folder in folders[:4]) + ", …" * (len(folders) > 4)
+    if not title:
+        names = [folder.resolve().name for folder in folders]
+        title = ", ".join(names if len(names) <= 4 else [*names[:4], "…"])
     files = dict(file for part in parts for file in _files(part, part["prefix"]))
     templates, version = _templates(), versions()["conceptry"]
     for name in (EXAMPLES_NAME, PAGE_NAME):
         page = templates.get_template(name).render(title=title, parts=parts, sources=sources, version=version)
         files[name] = sealed(page.encode(errors="replace"))
     destination.write(files)
-    featured = [setting for study in found for setting in study.featured]
+    featured = [setting for study in all_studies for setting in study.featured]
     for setting in featured:
         if setting.runs[0].value("concept_head.control.beaten") is False:
             log.warning("%s: %s", setting.label, setting.runs[0].value("concept_head.sentence"))
@@ -87,7 +94,7 @@ def _part(study: Study, prefix: str) -> dict[str, Any]:
         "first": first,
         "source": last_name(first.config["data.path"]) if source in (None, "table", "webdataset") else source,
         "cached": any(run.value("cost.includes_backbone") is False for run in study.runs),
-        "kinds": Counter(found[0].kind for setting in study.settings if (found := setting.verdicts())),
+        "kinds": Counter(verdicts[0].kind for setting in study.settings if (verdicts := setting.verdicts())),
         "audit": contents.audit_table(study),
         "other_data": contents.other_data_table(study),
         "overlap": contents.overlap_notes(study),

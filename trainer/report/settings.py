@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,6 +15,7 @@ from conceptry.trainer.network.registry import short_model_name
 from conceptry.trainer.report.sources import Goal, Remark, Run, Sources
 from conceptry.trainer.report.tables import Number
 from conceptry.utils.locations import last_name, without_folders
+from conceptry.utils.text import natural_order
 
 T = TypeVar("T")
 RESIDUAL_KEY, DISENTANGLER_KEY = "model.residual_size", "model.disentangler.name"
@@ -27,6 +27,8 @@ TRADE_OFF = (Goal(metric="random_concepts", mode="min"), Goal(metric="task_accur
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """The runs whose configs differ only in their seed and fold."""
+
     runs: list[Run]  # in the order of their folds and seeds
     label: str
     family: str  # the label without the residual's size
@@ -39,12 +41,15 @@ class Setting:
 
     def verdicts(self) -> list[Verdict]:
         """The seeds' verdicts, led by the median one of the commonest kind. A tie goes to a flag."""
-        found = [run.scores.verdict for run in self.runs if run.scores.verdict]
-        counts = Counter(verdict.kind for verdict in found)
-        found.sort(key=lambda one: (-counts[one.kind], not one.flagged, one.kind, one.kept or 0))
-        if found:
-            found.insert(0, found.pop(counts[found[0].kind] // 2))
-        return found
+        verdicts = [run.scores.verdict for run in self.runs if run.scores.verdict]
+        counts = Counter(verdict.kind for verdict in verdicts)
+        verdicts.sort(
+            key=lambda verdict: (-counts[verdict.kind], not verdict.flagged, verdict.kind, verdict.kept or 0)
+        )
+        if verdicts:
+            median = verdicts.pop(counts[verdicts[0].kind] // 2)
+            verdicts.insert(0, median)
+        return verdicts
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Study:
     settings: list[Setting]
     featured: list[Setting]  # those that get a verdict card, curves and a gallery
     best: list[Setting]  # as a search chose them
-    axes: tuple[Goal, Goal]
+    axes: tuple[Goal, Goal]  # of the trade-off's figure
 
     @property
     def series(self) -> list[tuple[str, list[Setting]]]:
@@ -69,7 +74,7 @@ class Study:
     def front(self) -> list[Setting]:
         """The settings that no other beats on both axes' validation means, from left to right."""
         signs = [1 if axis.mode == "max" else -1 for axis in self.axes]
-        gains = {one: (signs[0] * x.value, signs[1] * y.value) for one, (x, y) in self.points.items()}
+        gains = {setting: (signs[0] * x.value, signs[1] * y.value) for setting, (x, y) in self.points.items()}
         return sorted(pareto_front(gains), key=lambda setting: signs[0] * gains[setting][0])
 
     @property
@@ -82,7 +87,11 @@ class Study:
     @property
     def showcase(self) -> Setting:
         """The gallery that opens first: a search's best, or else the most accurate that is not flagged."""
-        sound = [one for one in self.featured if one.verdicts() and one.verdicts()[0].kind == "uses"]
+        sound = [
+            setting
+            for setting in self.featured
+            if setting.verdicts() and setting.verdicts()[0].kind == "uses"
+        ]
         return max(self.best[:1] or sound or self.featured, key=validation_accuracy)
 
     @property
@@ -110,12 +119,18 @@ def studies(sources: Sources) -> list[Study]:
 
 def _study(runs: list[Run], sources: Sources) -> Study:
     groups = grouped(runs, lambda run: json.dumps(_choices(run), sort_keys=True))
-    choices = [_choices(group[0]) for group in groups]
+    everyone = [_choices(group[0]) for group in groups]
     settings = [
-        Setting(_one_for_each_seed(group, sources), _label(own, choices), _label(own, choices, RESIDUAL_KEY))
-        for group, own in zip(groups, choices, strict=True)
+        Setting(
+            _one_for_each_seed(group, sources),
+            _label(choices, everyone),
+            _label(choices, everyone, RESIDUAL_KEY),
+        )
+        for group, choices in zip(groups, everyone, strict=True)
     ]
-    settings.sort(key=lambda setting: (_natural(setting.family), _natural(setting.label)))
+    settings.sort(
+        key=lambda setting: [natural_order(name, decimals=True) for name in (setting.family, setting.label)]
+    )
     setting_of = {run.folder.path.resolve(): setting for setting in settings for run in setting.runs}
     best: list[Setting] = []
     front: list[Setting] = []
@@ -155,7 +170,9 @@ def _choices(run: Run) -> dict[str, Any]:
     if fold := choices.get("data.fold"):
         choices["data.fold"] = f"{fold.partition('/')[2]} folds"
     if features := run.value("data.features"):  # the keys about images had no effect
-        choices = {key: one for key, one in choices.items() if key in _ABOUT_LABELS or not _about_input(key)}
+        choices = {
+            key: value for key, value in choices.items() if key in _ABOUT_LABELS or not _about_input(key)
+        }
         choices["data.features"] = f"{features} ({run.fingerprint[:6]})"
     return choices
 
@@ -206,9 +223,3 @@ def _brief(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _natural(text: str) -> list[Any]:
-    """Sorts 4 before 16."""
-    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", text)
-    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

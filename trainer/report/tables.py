@@ -2,10 +2,10 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from conceptry.utils.files import csv_text
+from conceptry.utils.spreadsheets import csv_text
 
 COUNT = ",.0f"
 LATEX_LINE, LATEX_CELL = 78, 22  # characters in 345 pt, and in a cell before it wraps
@@ -26,6 +26,8 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Number:
+    """A figure in a table. `style` is its format specification."""
+
     value: float
     deviation: float | None = None  # over seeds
     style: str = ".3f"
@@ -42,6 +44,8 @@ Cell = str | Number | None
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells under headings. A cell of None is empty."""
+
     name: str  # of its files
     headings: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -65,8 +69,8 @@ class Table:
         columns: list[list[str | float | None]] = []
         for index, heading in enumerate(self.headings):
             cells = [row[index] for row in self.rows]
-            columns.append([heading, *(one.value if isinstance(one, Number) else one for one in cells)])
-            deviations = [one.deviation if isinstance(one, Number) else None for one in cells]
+            columns.append([heading, *(cell.value if isinstance(cell, Number) else cell for cell in cells)])
+            deviations = [cell.deviation if isinstance(cell, Number) else None for cell in cells]
             if any(deviation is not None for deviation in deviations):
                 columns.append([f"{heading} (sd)", *deviations])
         return csv_text(map(_whole_as_int, row) for row in zip(*columns, strict=True))
@@ -80,7 +84,8 @@ class Table:
         ]
         blocks: list[list[int]] = [[0]]
         for column in range(1, len(widths)):
-            if len(blocks[-1]) > 1 and sum(widths[at] + 2 for at in (*blocks[-1], column)) > LATEX_LINE:
+            line_width = sum(widths[member] + 2 for member in (*blocks[-1], column))
+            if len(blocks[-1]) > 1 and line_width > LATEX_LINE:
                 blocks.append([0])
             blocks[-1].append(column)
         tabulars = "\n\\par\\medskip\\noindent\n".join(self._tabular(block, widths) for block in blocks)
@@ -102,11 +107,12 @@ class Table:
             side, stacked = "r" if self.numeric(column) else "l", r" \\ ".join(lines)
             return rf"\shortstack[{side}]{{{stacked}}}" if len(lines) > 1 else stacked
 
+        def line(cells: Iterable[str]) -> str:
+            return " & ".join(cells) + r" \\"
+
+        head = line(map(heading, columns))
         rows = self._texts(_latex_text, r" $\pm$ ")[1:]
-        head, *body = (
-            " & ".join(cells) + r" \\"
-            for cells in (map(heading, columns), *([wrapped(at, row[at]) for at in columns] for row in rows))
-        )
+        body = [line(wrapped(column, row[column]) for column in columns) for row in rows]
         alignment = "".join("r" if self.numeric(column) else "l" for column in columns)
         start = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
         return "\n".join([*start, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
@@ -118,9 +124,9 @@ class Table:
 
     def _texts(self, escape: Callable[[str], str], plus_minus: str) -> list[list[str]]:
         def text(cell: Cell) -> str:
-            return (
-                plus_minus.join(cell.parts()) if isinstance(cell, Number) else escape(one_line(cell or "-"))
-            )
+            if isinstance(cell, Number):
+                return plus_minus.join(cell.parts())
+            return escape(one_line(cell or "-"))
 
         return [[text(cell) for cell in row] for row in (self.headings, *self.rows)]
 

@@ -16,11 +16,10 @@ from sklearn.metrics import roc_auc_score
 import conceptry as api
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
-from conceptry.shards.sources.columns import TableOptions
 from conceptry.shards.sources.folders import read_folders
 from conceptry.shards.sources.relabel import read_relabelled
-from conceptry.shards.tables.concepts import ConceptOptions
-from conceptry.shards.writing import features, writer
+from conceptry.shards.tables.options import TableOptions
+from conceptry.shards.writing import features, split_writer, writer
 from conceptry.shards.writing.folder import EMBEDDINGS
 from conceptry.trainer.annotation.annotate import Options, annotate
 from conceptry.trainer.annotation.calibration import calibrate
@@ -43,7 +42,7 @@ LINES = [*KEPT, "crimson paint", "a tractor", "Tomatos", "a green frog", "The Re
 @pytest.fixture(scope="module")
 def shards(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    with patch.object(writer, "SHARD_SAMPLES", 16):
+    with patch.object(split_writer, "SHARD_SAMPLES", 16):
         writer.write_shards(read_folders(photos, TableOptions()), folder, workers=1, progress=False)
     return folder
 
@@ -144,7 +143,7 @@ def test_a_few_labels_calibrate_their_phrases(annotated, shards, tmp_path, caplo
     with pytest.raises(UserError, match=r"'is_striped' names no phrase"):
         annotated(labels=table, out="other")
     # Stored labels calibrate as a table's do, but a model's own never.
-    source = read_relabelled(stored, [table], TableOptions(concept_options=ConceptOptions(blank="unknown")))
+    source = read_relabelled(stored, [table], TableOptions(blank="unknown"))
     writer.write_shards(source, tmp_path / "mine", progress=False)
     assert annotated(lines, tmp_path / "mine", "again").manifest.fingerprint == soft.manifest.fingerprint
     assert annotated(lines, tmp_path / "hard", "twice").manifest.annotator.agreement == {}
@@ -268,12 +267,20 @@ def test_the_four_commands_of_the_manual(photos, clip, tmp_path, monkeypatch, ca
     assert printed.count("model-labelled, by") == 3
     assert printed.count("'Tomato' repeats the class 'Tomato'") == 2
     report = write_report(["runs/phrases-cbm"])
-    assert f"These concepts are model-labelled, by {tmp_path / 'clip'}" in page_text(report)
+    assert "These concepts are model-labelled, by clip" in page_text(report.page)
+    assert tmp_path.name not in page_text(report.page)
     assert "<b>x" not in report.page.read_text().partition("<script")[0]
     (head,), (name,) = read_table(report, "head"), tmp_path.rglob("weights-*.csv")
     assert (head["Effective concepts"], head["Head alone"]) == ("1", "1")
     assert {"Class": "sky", "Concept": "blue paint"}.items() <= read_table(report, name.stem)[-1].items()
+    # Where there is no connection, people point the model's config at a local tokenizer.
+    config = json.loads(Path("clip/open_clip_config.json").read_text())
+    config["model_cfg"]["text_cfg"]["hf_tokenizer_name"] = str(tmp_path / "tokenizer")
+    Path("clip/open_clip_config.json").write_text(json.dumps(config))
     export("runs/phrases-cbm", tmp_path / "export")
+    assert [
+        file.name for file in Path("export").iterdir() if tmp_path.name.encode() in file.read_bytes()
+    ] == []
     shutil.rmtree("clip")
     assert api.load("export").predict(photos / "sky/1.png").label == "sky"
 

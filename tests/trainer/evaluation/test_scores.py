@@ -7,7 +7,13 @@ from scipy import stats
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from conceptry.trainer.metrics.statistics import auroc, bootstrap_interval, derangement, seeded_rows
+from conceptry.trainer.metrics.statistics import (
+    auroc,
+    bootstrap_interval,
+    derangement,
+    seeded_rows,
+    wilson_interval,
+)
 from tests.trainer.evaluation.constructed import audit, linear, make_task, score, split_of
 
 KINDS = ["binary", "binary", "binary", "graded", "continuous"]
@@ -173,6 +179,12 @@ def test_intervals_match_a_plain_bootstrap():
     right = np.arange(400) < 300
     expected = stats.bootstrap([right], np.mean, method="percentile", random_state=0).confidence_interval
     assert bootstrap_interval(right) == pytest.approx(list(expected), abs=0.003)
+
+
+def test_wilson_intervals_are_the_published_ones():
+    """Table I of Newcombe (1998)."""
+    assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=5e-5)
+    assert wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=5e-5)
 
 
 @pytest.mark.parametrize("count", [2, 3, 1000])

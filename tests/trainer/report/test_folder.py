@@ -72,7 +72,10 @@ def test_files_of_one_name_are_still_told_apart(report):
         ("site", "north", 50, 4, 2, True),
         ("age", "97", 4, None, 2, True),
         ("Patient_ID", "P07", 50, None, 4, True),
-        ("mrn", "4711", 50, None, 21, True),
+        ("patient_id", "P07", 50, 6, 30, True),  # the shards' groups are this patient's six lesions
+        ("patient_sex", "female", 50, 6, 2, False),
+        ("site_id", "3", 50, 6, 4, False),
+        ("chart", "4711", 50, None, 21, True),
         ("label", "wren", 30, None, 200, False),
         ("fluid", "yes", 30, None, 2, False),
         ("scanner", "/mnt/clinic/a", 50, 9, 2, True),

@@ -35,7 +35,7 @@ function unpack(text) {
 }
 
 function descending(values) {
-  return [...values.keys()].sort((one, other) => values[other] - values[one]);
+  return [...values.keys()].sort((first, second) => values[second] - values[first]);
 }
 
 function brief(value) {
@@ -43,7 +43,7 @@ function brief(value) {
 }
 
 function softmax(logits) {
-  const largest = logits.reduce((one, other) => Math.max(one, other));
+  const largest = logits.reduce((most, logit) => Math.max(most, logit));
   const weights = logits.map((logit) => Math.exp(logit - largest));
   const total = weights.reduce((sum, weight) => sum + weight);
   return weights.map((weight) => weight / total);
@@ -82,7 +82,7 @@ function codebookHead({ book, priors, weights, yes_or_no: yesOrNo, settings: [ca
       const logit = (offset, index) => vector.reduce((sum, value, column) => sum + value * weights[column * offsets.length + index], offset);
       return softmax(offsets.map(logit));
     });
-    return offsets.map((_, index) => labels.reduce((sum, own, place) => sum + shares[place] * own[index], 0));
+    return offsets.map((_, index) => labels.reduce((sum, probabilities, place) => sum + shares[place] * probabilities[index], 0));
   };
 }
 
@@ -94,7 +94,7 @@ function picture(example, cells) {
   const canvas = Object.assign(element("canvas", ""), { width: cells[0].length, height: cells.length });
   const colours = cells.flat().flatMap((cell) => [...(cell > 0 ? [230, 30, 20] : [20, 90, 230]), 1.7 * Math.abs(cell)]);
   canvas.getContext("2d").putImageData(new ImageData(Uint8ClampedArray.from(colours), canvas.width), 0, 0);
-  ["top", "left", "height", "width"].forEach((key, at) => (canvas.style[key] = `${100 * example.box[at]}%`));
+  ["top", "left", "height", "width"].forEach((key, index) => (canvas.style[key] = `${100 * example.box[index]}%`));
   return element("span", "picture mapped", image, canvas);
 }
 
@@ -197,17 +197,17 @@ class Card {
 
   conceptRow(concept) {
     const { name, kind, columns, values } = this.gallery.concepts[concept];
-    const [said, actual] = [this.values, this.truth].map((own) => this.leading(concept, own));
+    const [likeliest, actual] = [this.values, this.truth].map((byColumn) => this.leading(concept, byColumn));
     const word = (column) => values[columns.indexOf(column)];
-    const figure = kind === "graded" || kind === "continuous" ? brief(this.values[said]) : this.values[said].toFixed(2);
-    const truth = Number.isNaN(this.truth[said]) ? "?" : (word(actual) ?? brief(this.truth[actual]));
-    const predicted = element("span", "predicted", ...(values.length ? [breakable(word(said)), " "] : []), element("small", "", figure));
+    const figure = kind === "graded" || kind === "continuous" ? brief(this.values[likeliest]) : this.values[likeliest].toFixed(2);
+    const truth = Number.isNaN(this.truth[likeliest]) ? "?" : (word(actual) ?? brief(this.truth[actual]));
+    const predicted = element("span", "predicted", ...(values.length ? [breakable(word(likeliest)), " "] : []), element("small", "", figure));
     const row = element("div", "concept", this.conceptName(concept, name), predicted, element("span", "", breakable(truth)));
     const show = () => {
       row.classList.toggle("set", this.corrected(concept));
       row.classList.toggle("mistaken", this.mistaken(concept));
       const set = this.corrections.get(columns[0]);
-      row.querySelectorAll(".controls button").forEach((one, choice) => one.setAttribute("aria-pressed", set === choice));
+      row.querySelectorAll(".controls button").forEach((control, choice) => control.setAttribute("aria-pressed", set === choice));
     };
     const change = (valueOf) => {
       for (const column of columns) {
@@ -247,7 +247,7 @@ class Card {
     }
     let field;
     if (kind === "categorical") {
-      field = element("select", "", new Option("–", ""), ...values.map((value, at) => new Option(value, columns[at])));
+      field = element("select", "", new Option("–", ""), ...values.map((value, index) => new Option(value, columns[index])));
       field.value = columns.find((column) => this.corrections.get(column) > 0.5) ?? "";
       field.addEventListener("change", () => change((column) => (field.value ? Number(column === Number(field.value)) : NaN)));
     } else {

@@ -8,11 +8,11 @@ function sortBy(heading) {
   for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", ascending ? "ascending" : "descending");
   const compare = (...rows) => {
-    const [one, other] = rows.map((row) => row.cells[heading.cellIndex]);
-    if (!one.textContent || !other.textContent) return !one.textContent - !other.textContent;
+    const [first, second] = rows.map((row) => row.cells[heading.cellIndex]);
+    if (!first.textContent || !second.textContent) return !first.textContent - !second.textContent;
     const order = numeric
-      ? one.dataset.value - other.dataset.value
-      : one.textContent.localeCompare(other.textContent, undefined, { numeric: true });
+      ? first.dataset.value - second.dataset.value
+      : first.textContent.localeCompare(second.textContent, undefined, { numeric: true });
     return ascending ? order : -order;
   };
   body.append(...[...body.rows].sort(compare));
