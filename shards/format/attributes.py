@@ -11,6 +11,8 @@ from conceptry.shards.reader import Split
 
 
 class Attribute(NamedTuple):
+    """A concept as people name it: one column, or a categorical concept's column for each value."""
+
     name: str
     group: str
     kind: str  # a concept's, or `categorical`

@@ -48,6 +48,8 @@ def label_members(name: str, label: int, concepts: NDArray[np.float32]) -> dict[
 
 
 class ShardFile:
+    """A tar file that is being written, one sample after another."""
+
     def __init__(self, path: Path) -> None:
         from webdataset import TarWriter  # not at the top: it imports torch
 
