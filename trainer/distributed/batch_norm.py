@@ -121,7 +121,7 @@ def group_batch_norms(module: nn.Module, groups: Groups) -> None:
 
 
 def refuse_single_values(module: nn.Module) -> None:
-    """For a rank with one sample, which local BatchNorm can normalise only while its grid has several cells."""
+    """For a rank with one sample, which local BatchNorm can normalise only on a grid of several cells."""
 
     def check(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if layer.training and inputs[0].numel() == inputs[0].shape[1]:
