@@ -3,8 +3,10 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, wraps
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -25,7 +27,15 @@ def import_deepspeed(device: torch.device) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls
     # Building this takes minutes on a CPU, and gloo gives the same results.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # ZeRO always imports Muon, whose decorators would load torch's compiler, which takes seconds.
+    with patched(import_module("deepspeed.runtime.compiler"), compile=lambda: _compiled_at_first_call):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     return deepspeed
+
+
+def _compiled_at_first_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = cache(lambda: torch.compile(function))
+    return wraps(function)(lambda *arguments, **options: compiled()(*arguments, **options))
 
 
 @contextmanager
