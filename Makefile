@@ -4,9 +4,8 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALL = test -x $(BIN)/python || $(PYTHON) -m venv $(VENV); \
 	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo lint quick test lowest
+.PHONY: install demo lint compiled pytest quick test lowest
 
 install: $(VENV)/.installed
 
@@ -26,13 +25,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Or each process that a test starts might compile the source again.
+compiled: install
 	$(BIN)/python -m compileall -q conceptry shards trainer tune
 
-quick: lint
-	$(PYTEST) -m 'not slow'
+pytest: compiled
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(SELECTION)
 
-test: lint
-	$(PYTEST)
+quick: install
+	$(MAKE) --jobs 2 --keep-going lint pytest SELECTION="-m 'not slow'"
+
+test: install
+	$(MAKE) --jobs 2 --keep-going lint pytest
 	@if nvidia-smi --list-gpus > /dev/null 2>&1; then $(BIN)/pytest -m gpu; fi
 
 # `make quick` in an environment of its own, with each `>=` of setup.cfg as `==`.

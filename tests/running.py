@@ -15,12 +15,13 @@ from safetensors.torch import load_file
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.runs.checkpoints import checkpoint_paths
 from conceptry.trainer.training.run import train
-from conceptry.utils.launch import run_local_ranks
+from tests.warm import python, python_on_ranks
 
 ROOT = Path(__file__).resolve().parent.parent
 CONCEPTRY = str(Path(sys.executable).with_name("conceptry"))
 OFFLINE = str(ROOT / "tests/tools/offline")
 WITH_SLURM = str(ROOT / "tests/tools/with-slurm")
+TRAIN_JOBS = str(ROOT / "tests/tools/train_jobs.py")
 
 
 def require(*programs, root=False):
@@ -38,6 +39,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
+def documented_model():
+    """The manual's my_models.py."""
+    (source,) = (block for block in blocks("docs/python.md", "python") if block.startswith("# my_models.py"))
+    return source
+
+
 def job(preset, data, folder, overrides=None):
     places = {"data.path": str(data), "run.dir": str(folder)}
     return preset, places | {"train.tensorboard_extras": False} | (overrides or {})
@@ -48,17 +55,26 @@ def run(preset, data, folder, overrides=None, **options):
     return train(load_config(*job(preset, data, folder, overrides)), **options)
 
 
-def run_on_ranks(count, jobs):
-    """Trains each `job` in turn on the same real ranks, which spares their start-up."""
-    script = str(ROOT / "tests/tools/train_jobs.py")
-    assert run_local_ranks([sys.executable, script, json.dumps(jobs)], count) == 0
-
-
 def arguments(preset, overrides):
     return [preset, *(f"{key}={value}" for key, value in overrides.items())]
 
 
-def conceptry(*words, status=0, **options):
+def training(jobs):
+    """Python's arguments for a rank that trains each `job` in turn."""
+    return [TRAIN_JOBS, json.dumps([arguments(*job) for job in jobs])]
+
+
+def run_on_ranks(count, jobs):
+    python_on_ranks(count, *training(jobs))
+
+
+def conceptry(*words, **options):
+    """Runs the command in a process of its own, whose imports are done."""
+    return python("-m", "conceptry", *words, **options)
+
+
+def installed_conceptry(*words, status=0, **options):
+    """Runs the command in a new Python."""
     result = subprocess.run([CONCEPTRY, *map(str, words)], capture_output=True, text=True, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result
@@ -68,7 +84,7 @@ def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the awaited event did not happen"
-        time.sleep(0.005)
+        time.sleep(0.02)
     return result
 
 
@@ -78,17 +94,17 @@ def final_state(folder):
     return load_file(Path(folder) / "model.safetensors") | load_file(last)
 
 
-def weight_gap(one, other):
+def weight_gap(first_run, second_run):
     """The largest difference between two runs' weights and running statistics."""
-    first, second = final_state(one), final_state(other)
+    first, second = final_state(first_run), final_state(second_run)
     assert first.keys() == second.keys()
     names = [name for name in first if not name.startswith("optimizer/")]
     return max(float((first[name] - second[name]).abs().max()) for name in names)
 
 
-def assert_identical_runs(one, other):
-    first, second = final_state(one), final_state(other)
+def assert_identical_runs(first_run, second_run):
+    first, second = final_state(first_run), final_state(second_run)
     assert first.keys() == second.keys()
     assert [name for name in first if not first[name].equal(second[name])] == []
     for file in ("model.safetensors", "metrics.json"):
-        assert (Path(one) / file).read_bytes() == (Path(other) / file).read_bytes()
+        assert (Path(first_run) / file).read_bytes() == (Path(second_run) / file).read_bytes()

@@ -37,6 +37,7 @@ def test_the_readmes_commands(tmp_path):
     assert "pytest" in planned
     (tmp_path / ".venv").symlink_to(sys.prefix)
     (tmp_path / "tune").symlink_to(ROOT / "tune")
+    os.environ["SLURM_CPUS_ON_NODE"] = "1"  # so that one of Ray's actors trains all trials
     run_shell(tour, tmp_path, OFFLINE)
     assert list(tmp_path.glob("runs/search/best.yaml"))
     assert list(tmp_path.rglob("report.html"))
@@ -60,8 +61,8 @@ def test_the_python_examples(tmp_path):
         script.write(
             'print("own model:", conceptry.load("runs/mine").predict("zero.png").concepts[0].name)\n'
         )
-    accuracy, label, *_, own = run_shell("python examples.py", tmp_path).splitlines()
-    assert (float(accuracy) > 0.7, label, own) == (True, "0", "own model: odd")
+    accuracy, label, *_, last_line = run_shell("python examples.py", tmp_path).splitlines()
+    assert (float(accuracy) > 0.7, label, last_line) == (True, "0", "own model: odd")
 
 
 def test_the_config_reference_is_current():

@@ -7,11 +7,11 @@ import subprocess
 import sys
 import zipfile
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
-from tests.running import OFFLINE, ROOT, blocks, conceptry, require
-from tests.slurm.cluster import on_cluster
+from tests.running import OFFLINE, ROOT, conceptry, documented_model, installed_conceptry, require
 from tests.tune.searches import rows, write_search
 
 LINKED = ("shards", "trainer", "tune", "configs", "slurm")  # into conceptry/
@@ -36,20 +36,23 @@ def source(tmp_path_factory):
     return folder
 
 
+def assert_holds_the_source(wheel, source):
+    files = map(Path, subprocess.check_output(["git", "ls-files"], cwd=source, text=True).splitlines())
+    expected = {
+        str(file) if file.parts[0] == "conceptry" else f"conceptry/{file}"
+        for file in files
+        if len(file.parts) > 1 and not (source / file).is_symlink()
+    }
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
 @pytest.fixture(scope="module")
 def site(source, tmp_path_factory):
     """A folder with the installed wheel, which was built from a git URL."""
     folder = tmp_path_factory.mktemp("wheel")
     subprocess.run([*PIP, "wheel", *LOCAL, f"git+{source.as_uri()}"], cwd=folder, check=True)
     (wheel,) = folder.glob("*.whl")
-    files = [
-        file.relative_to(source)
-        for name in ("conceptry", *LINKED)
-        for file in (source / name).rglob("*")
-        if file.is_file()
-    ]
-    expected = {str(file) if file.parts[0] == "conceptry" else f"conceptry/{file}" for file in files}
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+    assert_holds_the_source(wheel, source)
     subprocess.run([*PIP, "install", *LOCAL, "--target", folder / "site", wheel], check=True)
     return folder / "site"
 
@@ -59,14 +62,21 @@ def project(tmp_path):
     """A user's working folder, whose own modules have the names of conceptry's folders."""
     for name in ("trainer", "tune", "shards"):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('imported the user\\'s {name}.py')")
-    (model,) = (block for block in blocks("docs/python.md", "python") if block.startswith("# my_models.py"))
-    (tmp_path / "my_models.py").write_text(model)
+    (tmp_path / "my_models.py").write_text(documented_model())
     return tmp_path
 
 
 def run_from(site, folder, *command):
     environment = os.environ | {"PYTHONPATH": str(site)}
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+@pytest.mark.slow
+def test_a_wheel_that_is_built_from_the_sdist_lacks_nothing(source, tmp_path):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", tmp_path]
+    subprocess.run([*build, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert_holds_the_source(wheel, source)
 
 
 @pytest.mark.slow
@@ -82,23 +92,17 @@ def test_the_demo_runs_from_the_wheel(site, tmp_path):
 @pytest.mark.slow
 def test_the_wheel_trains_searches_and_loads_a_users_model_beside_clashing_modules(site, project, digits):
     require("unshare", "ip", root=True)
+    os.environ["SLURM_CPUS_ON_NODE"] = "1"  # so that one of Ray's actors trains both trials
     command = (site, project, OFFLINE, site / "bin/conceptry")
-    own = {"model.name": "my_models.py:DropoutCBM", "train.max_steps": 3}
-    words = ["digits-cbm", *(f"{key}={value}" for key, value in own.items()), f"data.path={digits}"]
+    keys = {"model.name": "my_models.py:DropoutCBM", "train.max_steps": 3}
+    words = ["digits-cbm", *(f"{key}={value}" for key, value in keys.items()), f"data.path={digits}"]
     run_from(*command, "train", *words, "run.dir=run", "--nproc=2")
-    search = write_search(project, digits, {"space": {"model.dropout": [0.1, 0.3]}}, **own)
+    search = write_search(project, digits, {"space": {"model.dropout": [0.1, 0.3]}}, **keys)
     run_from(*command, "search", search)
     assert [row["status"] for row in rows(project / "out")] == ["completed"] * 2
-    elsewhere = run_from(site, project / "out", site / "bin/conceptry", "evaluate", "../run", "--json")
+    elsewhere = conceptry("evaluate", "../run", "--json", cwd=project / "out").stdout
     stored = json.loads((project / "run/metrics.json").read_text())["test"]
     assert json.loads(elsewhere)["task_loss"] == pytest.approx(stored["task_loss"])
-
-
-@pytest.mark.slow
-def test_sbatch_works_beside_clashing_modules(project):
-    words = "model.name=my_models.py:DropoutCBM train.max_steps=2 train.tensorboard_extras=false run.dir=run"
-    logs = on_cluster(f'finish "$(submit --nodes=1 "$TRAIN" digits-cbm {words})"', project)
-    assert (project / "run/metrics.json").exists(), logs
 
 
 @pytest.mark.slow
@@ -116,7 +120,8 @@ def test_a_script_called_tune_trains_beside_clashing_modules(site, project, digi
 
 
 def test_the_version(project):
-    assert conceptry("--version", cwd=project).stdout == f"conceptry {metadata.version('conceptry')}\n"
+    printed = installed_conceptry("--version", cwd=project).stdout
+    assert printed == f"conceptry {metadata.version('conceptry')}\n"
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ def on_cluster(script, folder, **variables):
     if not CONCEPTRY.startswith(str(ROOT / ".venv")):
         environment["CONCEPTRY_PYTHON"] = CONCEPTRY.removesuffix("conceptry") + "python"
     environment |= variables
+    for name in ("conceptry", "trainer", "tune", "shards", "torch"):  # a job must import none of the user's
+        (folder / f"{name}.py").write_text(f"raise SystemExit('imported {name}.py')")
     command = [WITH_SLURM, "bash", "-c", PRELUDE + script]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=550)
     logs = "".join(path.read_text() for path in sorted(folder.glob("slurm-*.out")))

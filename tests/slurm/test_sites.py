@@ -33,7 +33,7 @@ def test_no_exported_variables_no_locks_and_loopback_host_names(digits, tmp_path
     # Naming one variable exports no other, like NONE.
     flags = f"--export=CONCEPTRY_PYTHON={python}"
     logs = on_cluster(
-        f'finish "$(submit {flags} "$TRAIN" {SHORT} train.strategy=zero1 run.dir=run)"',
+        f'finish "$(submit {flags} "$TRAIN" {SHORT} data.path={digits} train.strategy=zero1 run.dir=run)"',
         tmp_path,
         WITH_SLURM_DEBIAN="1",
     )
@@ -50,7 +50,7 @@ def test_ranks_see_all_of_their_nodes_gpus(digits, tmp_path):
         tmp_path, '[[ -z $SLURM_STEP_ID ]] || echo "$CUDA_VISIBLE_DEVICES" > gpus-$SLURM_PROCID'
     )
     flags = "--nodes=1 --ntasks-per-node=2 --gpus-per-task=1 --cpus-per-task=1"
-    words = f"{SHORT} train.strategy=zero2 train.device=cpu run.dir=run"
+    words = f"{SHORT} data.path={digits} train.strategy=zero2 train.device=cpu run.dir=run"
     logs = on_cluster(f'finish "$(submit {flags} "$TRAIN" {words})"', tmp_path, CONCEPTRY_PYTHON=python)
     assert "JobState=COMPLETED" in (tmp_path / "job-1").read_text(), logs
     assert [(tmp_path / f"gpus-{rank}").read_text() for rank in (0, 1)] == ["0,1\n"] * 2
@@ -72,13 +72,14 @@ def test_a_failure_on_another_rank_ends_the_job_with_its_message_and_status(digi
     assert "Requeueing" not in logs
 
 
-def test_an_array_requeues_only_the_task_that_was_signalled(tmp_path):
+def test_an_array_requeues_only_the_task_that_was_signalled(digits, tmp_path):
     """The last task has the array's own job number. Under --export=NONE the script finds its own Python."""
     words = "digits-crbm run.dir=seed%a run.seed=%a train.epochs=9999 train.checkpoint_every=9"
+    words += f" data.path={digits} train.tensorboard_extras=false"
     export = "NONE" if sys.prefix == str(ROOT / ".venv") else "CONCEPTRY_PYTHON"
     logs = on_cluster(
         f"""
-        sbatch --array=0-1 --export={export} "$TRAIN" {words} train.tensorboard_extras=false
+        sbatch --array=0-1 --export={export} "$TRAIN" {words}
         await 'seed0/checkpoints/step-*'; await 'seed1/checkpoints/step-*'
         scancel --batch --signal=USR1 1_1
         for _ in {{1..600}}; do scontrol show job 1_1 | grep Restarts=1 && break; sleep 0.1; done

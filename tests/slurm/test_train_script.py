@@ -1,28 +1,30 @@
 """slurm/train.sh on a real two-node cluster."""
 
 import json
+import shlex
 
 import pytest
 
 from conceptry.trainer.runs.folder import RunFolder
-from tests.running import assert_identical_runs
+from tests.running import arguments, assert_identical_runs, documented_model, job, run_on_ranks
 from tests.slurm.cluster import on_cluster
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_signalled_job_requeues_and_ends_bit_identical(tmp_path):
+def test_a_signalled_job_requeues_and_ends_bit_identical(digits, tmp_path):
     """Under ZeRO-3. test_sites.py requeues a job under DDP."""
-    # One sample for each rank, so that the signal lands inside an epoch. The two jobs run side by side.
-    settings = "train.strategy=zero3 train.batch_size=2 train.max_steps=60 train.checkpoint_every=10"
-    settings += " train.tensorboard_extras=false"
+    # One sample for each rank, so that the signal lands inside an epoch.
+    keys = {"train.strategy": "zero3", "train.batch_size": 2}
+    keys |= {"train.max_steps": 60, "train.checkpoint_every": 10}
+    run_on_ranks(2, [job("digits-eecbm", digits, tmp_path / "whole", keys)])
+    words = shlex.join(arguments(*job("digits-eecbm", digits, "two words; $HOME", keys)))
     logs = on_cluster(
         f"""
-        whole=$(submit "$TRAIN" digits-eecbm run.dir=whole {settings})
-        broken=$(submit "$TRAIN" digits-eecbm "run.dir=two words; \\$HOME" {settings})
+        broken=$(submit "$TRAIN" {words})
         await 'two words*/checkpoints/step-*'
         scancel --batch --signal=USR1 "$broken"
-        finish "$whole"; finish "$broken"
+        finish "$broken"
         """,
         tmp_path,
     )
@@ -35,18 +37,20 @@ def test_a_signalled_job_requeues_and_ends_bit_identical(tmp_path):
         1,
         "n1",
     )
-    assert "Restarts=1" in (tmp_path / "job-2").read_text()
-    assert all("JobState=COMPLETED" in (tmp_path / f"job-{number}").read_text() for number in (1, 2))
+    assert all(state in (tmp_path / "job-1").read_text() for state in ("Restarts=1", "JobState=COMPLETED"))
     assert "Traceback" not in logs
     assert_identical_runs(tmp_path / "whole", broken.path)
 
 
-def test_defaults_mistakes_cancelling_and_the_doctor(tmp_path):
+def test_defaults_mistakes_cancelling_a_users_model_and_the_doctor(digits, tmp_path):
+    (tmp_path / "my_models.py").write_text(documented_model())
+    endless = {"model.name": "my_models.py:DropoutCBM", "train.epochs": 9999, "train.checkpoint_every": 9}
+    words = shlex.join(arguments(*job("digits-cbm", digits, "cancelled", endless)))
     logs = on_cluster(
-        """
+        f"""
         default=$(sbatch --parsable "$TRAIN")
         finish "$(submit "$TRAIN" train.epoch=3)"
-        cancelled=$(submit "$TRAIN" run.dir=cancelled train.epochs=9999 train.checkpoint_every=9)
+        cancelled=$(submit "$TRAIN" {words})
         await 'cancelled/checkpoints/step-*'
         scancel "$cancelled"
         finish "$cancelled"; finish "$default"

@@ -35,10 +35,10 @@ def reference():
     }
     sections["Every model"] = shared
     for name in BUILT_IN:
-        own = dotted_fields(model_class(name).Config, "model.")
+        model_fields = dotted_fields(model_class(name).Config, "model.")
         sections[f"`model.name: {name}`"] = {
             key: field
-            for key, field in own.items()
+            for key, field in model_fields.items()
             if key not in disentangler and (key not in shared or field.description != shared[key].description)
         }
     sections["Disentanglers, for `crbm` and `eecbm`"] = disentangler

@@ -1,4 +1,4 @@
-"""`float64_steps.py FOLDER CASES`: one rank of `tests.running.float64_steps`.
+"""`float64_steps.py FOLDER CASES`: one rank of test_global_batch.py.
 
 Takes real optimiser steps in float64 on made-up batches, where any fault stands far above the rounding.
 """
@@ -42,12 +42,12 @@ def swin_with_dropout(pretrained=False, **_):
     return timm.models.SwinTransformer(num_classes=0, **sizes, **rates)
 
 
-def made_batch(size, side, step, own):
+def made_batch(size, side, step, rows):
     generator = torch.Generator().manual_seed(step)
     pixels = torch.rand(size, 3, side, side, generator=generator, dtype=torch.float64)
     concepts, chance = torch.rand(2, size, 3, generator=generator, dtype=torch.float64)
     known, ids = chance < 0.8, torch.arange(size)
-    return Batch(*(part[own] for part in (pixels, concepts.round() * known, known, ids % 3, ids)))
+    return Batch(*(part[rows] for part in (pixels, concepts.round() * known, known, ids % 3, ids)))
 
 
 def take_steps(ranks, preset, overrides):

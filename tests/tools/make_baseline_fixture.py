@@ -21,10 +21,14 @@ BASELINES = {
 
 if __name__ == "__main__":
     with tarfile.open(FIXTURES / "version-1.tar.gz") as archive:
-        archive.extractall(PLACE, [one for one in archive if "/features" in one.name[:11]], filter="data")
+        archive.extractall(
+            PLACE, [member for member in archive if "/features" in member.name[:11]], filter="data"
+        )
     with chdir(PLACE):
         presets = sorted((Path(conceptry.__file__).parents[1] / "configs").glob("*.yaml"))
-        expected = {"presets": {one.stem: load_config(one.stem).model_dump(mode="json") for one in presets}}
+        expected = {
+            "presets": {preset.stem: load_config(preset.stem).model_dump(mode="json") for preset in presets}
+        }
         for name, keys in BASELINES.items():
             conceptry.train(f"digits-{name}", keys | {"run.dir": name, "train.max_steps": 5})
             unbroken = conceptry.train(f"digits-{name}", keys | {"run.dir": "more", "train.max_steps": 8})

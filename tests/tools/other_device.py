@@ -143,7 +143,7 @@ def examine(shards, folder, preset, overrides):
     return {
         "waits": waits[steps.marks[1] : steps.marks[3]],
         "device": audit.cost.hardware and str(model._network.device),
-        "probabilities": [list(one.probabilities.values()) for one in (there, here)],
+        "probabilities": [list(prediction.probabilities.values()) for prediction in (there, here)],
     }
 
 

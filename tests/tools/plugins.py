@@ -30,9 +30,7 @@ class WholeBatch(ConceptModel):
         }
 
     def spread(self, logits, step):
-        noisy = step.map_rows(
-            lambda rows, ids: rows + ids[:, None], logits.detach(), torch.arange(len(logits))
-        )
+        noisy = logits.detach() + torch.arange(len(logits))[:, None]
         return (logits + torch.rand_like(logits) + noisy / 100).var(0, correction=0).sum()
 
 

@@ -3,15 +3,15 @@
 import gc
 from functools import cache
 
-from conceptry.shards.loading import inputs
+from conceptry.shards.loading import image_batches
 from conceptry.utils.process import collect_garbage_less_often
 
 
 def share_work_between_runs():
-    decode = inputs.decode_box
+    decode = image_batches.decode_box
     remembered = cache(decode)
     # Decoding the digits is half of a short run. Their bytes are still read and checked.
-    inputs.decode_box = lambda data, *rest, **options: (remembered if len(data) < 200 else decode)(
+    image_batches.decode_box = lambda data, *rest, **options: (remembered if len(data) < 200 else decode)(
         data, *rest, **options
     )
     collect_garbage_less_often()

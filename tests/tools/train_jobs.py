@@ -1,19 +1,15 @@
-"""One rank of `tests.running.run_on_ranks`."""
+"""`train_jobs.py COMMANDS`: one rank that runs each `conceptry train` of a JSON list in turn."""
 
 import gc
 import json
 import sys
 
-from thrift import share_work_between_runs
-
-from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.cli.main import app
 from conceptry.trainer.distributed.ranks import join_ranks
-from conceptry.trainer.training.run import train
 
 if __name__ == "__main__":
-    share_work_between_runs()
-    with join_ranks("cpu"):
-        for preset, overrides in json.loads(sys.argv[1]):
-            train(load_config(preset, {"train.device": "cpu"} | overrides))
+    with join_ranks():
+        for words in json.loads(sys.argv[1]):
+            assert not app(["train", *words], standalone_mode=False)
             gc.collect()
-            gc.freeze()  # what that run imported
+            gc.freeze()  # DeepSpeed collects at every start, and would walk all that has been imported

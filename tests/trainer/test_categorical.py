@@ -83,11 +83,11 @@ def test_every_model_learns_them_and_corrects_them_as_one(worded, image, tmp_pat
     loaded = conceptry.load(tmp_path)
     for settings in ({"third": "B", "size": "very high"}, {"third::b": 1, "size::low": 0}):
         prediction = loaded.predict(image, settings)
-        assert [(one.name, one.value, one.intervened) for one in prediction.categorical] == [
+        assert [(reading.name, reading.value, reading.intervened) for reading in prediction.categorical] == [
             ("third", "b", True),
             ("size", "very_high", True),
         ]
-        assert [one.value for one in prediction.concepts if one.name != "loop"] == [0, 1, 0, 0, 1]
+        assert [concept.value for concept in prediction.concepts if concept.name != "loop"] == [0, 1, 0, 0, 1]
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def test_the_audit_counts_each_as_one(trained, worded):
         ShardSet(worded).split("test").labelled(),
         trained.network(),
     )
-    assert [(one.name, one.kind) for one in audit.concepts] == [
+    assert [(concept.name, concept.kind) for concept in audit.concepts] == [
         ("third", "categorical"),
         ("loop", "binary"),
         ("size", "categorical"),
@@ -150,4 +150,4 @@ def test_the_exported_program_switches_the_other_values_off(trained, tmp_path):
 def test_independent_columns_on_request_still_take_a_word(worded, image, tmp_path):
     trained = run("digits-cbm", worded, tmp_path, {"train.max_steps": 1, "data.exclusive_groups": False})
     prediction = conceptry.load(trained.path).predict(image, {"third": "c"})
-    assert ([one.value for one in prediction.concepts[:3]], prediction.categorical) == ([0, 0, 1], [])
+    assert ([concept.value for concept in prediction.concepts[:3]], prediction.categorical) == ([0, 0, 1], [])

@@ -1,5 +1,7 @@
 """`doctor --gpu`. Its checks take any device, so they run here on the CPU."""
 
+import json
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from conceptry.trainer.cli.doctor import print_checks
 from conceptry.trainer.doctor import checks
 from conceptry.trainer.doctor.examine import CHECKS, run_checks
 from tests.trainer.cli.commands import run_in_process
+from tests.warm import python
 
 
 def test_without_a_gpu_it_says_so(capsys):
@@ -16,13 +19,19 @@ def test_without_a_gpu_it_says_so(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "rows"), [("kernel", 7), ("ranks", 5)])
-def test_a_check_passes_in_a_process_of_its_own(name, rows, capsys):
-    report = run_checks("cpu", [name], 300)
+def test_a_check_passes_in_a_process_of_its_own(capsys):
+    report = run_checks("cpu", ["kernel"], 300)
     print_checks(report | {"versions": {}, "gpus": []})
     printed = capsys.readouterr().out
     assert report["passed"], printed
-    assert printed.count("\n  ok  ") == rows
+    assert printed.count("\n  ok  ") == 7
+
+
+@pytest.mark.slow
+def test_the_check_of_ranks_starts_them_and_passes(tmp_path):
+    python("-m", checks.__name__, "ranks", "cpu", tmp_path)
+    rows = map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())
+    assert [row["passed"] for row in rows] == [True] * 5
 
 
 @pytest.mark.slow

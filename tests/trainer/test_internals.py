@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import subprocess
 import sys
 from contextlib import closing
 
@@ -18,6 +17,7 @@ from conceptry.trainer.internals.accelerate import fresh_accelerate
 from conceptry.trainer.internals.deepspeed import import_deepspeed, link_optimizer_state
 from conceptry.trainer.training.setup import build_engine, build_network, set_up_run
 from tests.running import job
+from tests.warm import python
 
 CPU = torch.device("cpu")
 
@@ -48,7 +48,18 @@ with fake_process_group(64), CollectiveCounter() as counter:
     dist.all_gather([torch.zeros(2) for _ in range(64)], torch.zeros(2))
 print(counter.counts["calls"], counter.counts["bytes"])
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"2 {4 * (5 + 64 * 2)}\n"
+    assert python("-c", script).stdout == f"2 {4 * (5 + 64 * 2)}\n"
+
+
+def test_the_direct_backward_call_gives_torchs_own_gradients_and_adds_them_up():
+    def gradient_after(backward):
+        inputs = torch.linspace(-1, 2, 7, requires_grad=True)
+        for power in (2, 3):
+            backward(torch.stack([inputs.pow(power).sum(), inputs.exp().mean()]), torch.tensor([0.3, 7.0]))
+        return inputs.grad
+
+    expected = gradient_after(lambda values, weights: values.dot(weights).backward())
+    assert gradient_after(private.backward).equal(expected)
 
 
 def test_the_direct_adamw_call_takes_torchs_own_steps():
@@ -95,6 +106,15 @@ def test_zero_needs_neither_transformers_nor_a_compiler(zero_after_a_step, monke
     from deepspeed.comm.torch import build_shm_op
 
     assert build_shm_op() is None
+
+
+@pytest.mark.slow
+def test_zero_does_not_load_torchs_compiler(digits, tmp_path):
+    keys = job("digits-cbm", digits, tmp_path, {"train.strategy": "zero2", "train.max_steps": 1})
+    script = f"import sys, conceptry; conceptry.train(*{keys}); print(*sys.modules)"
+    loaded = python("-c", script).stdout.split()
+    assert "deepspeed.runtime.zero.muon.original_muon" in loaded
+    assert "torch._inductor.compile_fx" not in loaded
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])

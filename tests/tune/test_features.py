@@ -24,7 +24,7 @@ def test_features_that_would_change_are_not_cached(changes, digits, tmp_path):
 def test_each_preprocessing_is_embedded_once(digits, tmp_path):
     changes = [{}, {"train.lr": 1, "run.seed": 1}, {"data.image_size": 12}]
     first, same, other = (
-        SharedFeatures(tmp_path).substitute(config(digits, one)).data.path for one in changes
+        SharedFeatures(tmp_path).substitute(config(digits, change)).data.path for change in changes
     )
     assert first == same != other
     assert open_shards(other).manifest.features.preprocessing.image_size == 12

@@ -166,23 +166,6 @@ def test_every_variant_gets_its_own_budget_whatever_the_grid(digits, tmp_path):
     assert sorted(group.setting.variant for group in folder.groups) == sorted("abc" * 4)
 
 
-def test_a_search_of_version_1_over_models_keeps_each_ones_form(digits, tmp_path):
-    path = write_search(
-        tmp_path, digits, {"space": {"model.name": ["ecbm", "cem", "probcbm"]}}, base="digits-cem"
-    )
-    finish((folder := planned(path)).trials[0], {"task_accuracy": 0.5})
-    folder.save()
-    record = json.loads(folder.record_file.read_text())
-    del record["origins"], record["definition"]["model.form"]
-    record["definition"]["model.embedding_size"] = 64
-    folder.record_file.write_text(json.dumps(record))
-    models = [
-        folder.config(group, group.seeds[0]).model for folder in [planned(path)] for group in folder.groups
-    ]
-    found = [(getattr(model, "form", None), model.embedding_size) for model in models]
-    assert found == [("simplified", 64), (None, 16), ("simplified", 16)]
-
-
 def test_a_base_files_key_applies_to_the_compared_models_that_have_it(digits, tmp_path):
     (base := tmp_path / "mine.yaml").write_text("base: digits-crbm\nmodel.residual_size: 7")
     search = {"space": {"model.name": ["cem", "crbm"]}}

@@ -56,6 +56,12 @@ def search(digits, tmp_path_factory):
     return SimpleNamespace(folder=folder, out=folder / "out", rows=rows(folder / "out"))
 
 
+@pytest.fixture(scope="module")
+def retrained(search):
+    """An unbroken run of the best trial, which is the long one that was killed."""
+    return train(load_config(search.out / "best.yaml", {"run.dir": str(search.folder / "again")}))
+
+
 def test_every_trial_ends_exactly_once(search):
     names = [f"{setting:03d}-seed{seed}" for setting in range(4) for seed in (0, 1)]
     assert [row["trial"] for row in search.rows] == names
@@ -67,13 +73,12 @@ def test_every_trial_ends_exactly_once(search):
     assert all(starts(search.out, name) == starts(killed, name) for name in [*finished, "000-seed0"])
 
 
-def test_a_trial_cut_short_goes_on_from_its_checkpoint_to_the_same_result(search, tmp_path):
+def test_a_trial_cut_short_goes_on_from_its_checkpoint_to_the_same_result(search, retrained):
     record = json.loads((search.folder / "killed/trials/003-seed0/trial.json").read_text())
     assert record["status"] == "failed"
     assert "ray-error.log" in record["reason"]
     assert [start["step"] > 0 for start in starts(search.out, "003-seed0")] == [False, True]
-    run = search.out / "trials/003-seed0"
-    assert_identical_runs(run, train(load_config(run / "config.yaml", {"run.dir": str(tmp_path)})).path)
+    assert_identical_runs(search.out / "trials/003-seed0", retrained.path)
 
 
 def test_the_trials_and_the_cluster_die_with_the_search(search):
@@ -86,13 +91,12 @@ def test_a_diverged_trial_has_its_reason(search):
     assert f"000-seed0 diverged: {search.rows[0]['reason']}" in (search.folder / "printed").read_text()
 
 
-def test_the_best_config_retrains_to_its_trials_metrics(search):
+def test_the_best_config_retrains_to_its_trials_metrics(search, retrained):
     best = json.loads((search.out / "search.json").read_text())["best"][0]
-    run = train(load_config(search.out / "best.yaml", {"run.dir": str(search.out.parent / "again")}))
-    assert run.path != search.out / "trials" / best
-    assert_identical_runs(run.path, search.out / "trials" / best)
+    assert retrained.path != search.out / "trials" / best
+    assert_identical_runs(retrained.path, search.out / "trials" / best)
     (row,) = (row for row in search.rows if row["trial"] == best)
-    assert float(row["test_task_accuracy"]) == run.metrics()["test"]["task_accuracy"] > 0.3
+    assert float(row["test_task_accuracy"]) == retrained.metrics()["test"]["task_accuracy"] > 0.3
 
 
 def test_the_python_api_gives_the_trials_with_the_best_first(search):

@@ -7,7 +7,10 @@ TWO_GOALS = ["max task_accuracy", "min val_random_concepts"]
 
 
 def scored(*pairs):
-    return {at: {"task_accuracy": one, "random_concepts": other} for at, (one, other) in enumerate(pairs)}
+    return {
+        at: {"task_accuracy": accuracy, "random_concepts": other}
+        for at, (accuracy, other) in enumerate(pairs)
+    }
 
 
 def test_a_constraint_excludes_the_most_accurate():
@@ -26,8 +29,10 @@ def test_an_undefined_metric_does_not_compete():
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), max_size=10))
 def test_the_front_is_what_nothing_dominates(pairs):
-    def dominated(one):
-        return any(other != one and other[0] >= one[0] and other[1] <= one[1] for other in pairs)
+    def dominated(candidate):
+        return any(
+            other != candidate and other[0] >= candidate[0] and other[1] <= candidate[1] for other in pairs
+        )
 
     front = Objective.parse(TWO_GOALS).front(scored(*pairs))
     assert sorted(front) == [at for at, pair in enumerate(pairs) if not dominated(pair)]

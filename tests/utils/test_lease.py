@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from conceptry.shards.writing import writer
+from conceptry.shards.writing import split_writer, writer
 from conceptry.trainer.runs import folder as runs
 from conceptry.utils import lease
 from conceptry.utils.errors import UserError
@@ -107,8 +107,8 @@ def test_terminated_sharding_leaves_nothing_and_killed_sharding_is_repeated(tmp_
     def shard():
         return writer.write_shards(tiny_source(), tmp_path / "out", workers=0, progress=False)
 
-    killed_at(signal.SIGTERM, writer, "store_file", shard)
+    killed_at(signal.SIGTERM, split_writer, "store_file", shard)
     assert contents(tmp_path) == {}
-    killed_at(signal.SIGKILL, writer, "store_file", shard)
+    killed_at(signal.SIGKILL, split_writer, "store_file", shard)
     files = {file.name for file in shard().files()}
     assert set(contents(tmp_path / "out")) == {"manifest.json", *files}

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from conceptry.shards.images.decoding import prepare_image
 from conceptry.shards.images.depth import PixelScale, float_range, require_same_scale
+from conceptry.shards.images.preparing import prepare_image
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.utils.errors import UserError

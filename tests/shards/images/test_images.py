@@ -8,9 +8,10 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 
-from conceptry.shards.images.decoding import decode_box, prepare_image
+from conceptry.shards.images.decoding import decode_box
 from conceptry.shards.images.encoding import array_bytes, encode_image, stored_digest
 from conceptry.shards.images.pixels import load_image
+from conceptry.shards.images.preparing import prepare_image
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.images.transform import Box
 from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
@@ -266,3 +267,11 @@ def test_a_stack_or_an_animation_is_not_taken_for_its_first_frame(form):
 def test_a_thumbnail_a_repeat_or_a_cameras_second_view_is_no_frame(form, second):
     data = encoded(SMALL, form, save_all=True, append_images=[second])
     assert_read_as(data, Image.open(io.BytesIO(data)))
+
+
+def test_an_odd_exif_tag_does_not_hide_the_orientation():
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # dpi as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert (
+        load_image(encoded(Image.fromarray(STORED[6]), "JPEG", exif=exif, dpi=(72, 72))).size == PICTURE.size
+    )

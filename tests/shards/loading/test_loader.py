@@ -13,7 +13,7 @@ from conceptry.shards.images.settings import Augmentation, Preprocessing
 from conceptry.shards.loading import rows
 from conceptry.shards.loading.loader import LoaderOptions, RepeatedPass, evaluation_batches
 from conceptry.shards.reader import ShardSet
-from conceptry.shards.writing import writer
+from conceptry.shards.writing import split_writer
 from conceptry.utils.errors import UserError
 from tests.shards.data import (
     EVERYTHING,
@@ -39,7 +39,7 @@ def photo(number):
 @pytest.fixture(scope="module")
 def splits(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "SHARD_SAMPLES", 10)
+        patch.setattr(split_writer, "SHARD_SAMPLES", 10)
         kinds = {"tiny": noise, "photos": photo, "floats": lambda at: noise(at, 9, 11) / np.float32(50) - 2}
         return {
             kind: images_split(map(make, range(23)), tmp_path_factory.mktemp(kind))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from conceptry.shards.sources.columns import TableOptions
 from conceptry.shards.sources.folders import read_folders
-from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.sources.image_table import read_own_images
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.writing.writer import write_shards
 from conceptry.utils.errors import UserError
 from tests.running import run
@@ -41,7 +41,10 @@ def test_class_folders_keep_their_names_and_get_splits(tmp_path, caplog):
 
 def test_split_folders_are_kept_and_loose_images_named(tmp_path):
     source = read_folders(tree(tmp_path, "train/a", "train/b", "valid/a", "valid/b", "test"), TableOptions())
-    assert {(one.name[:5], one.split) for one in source.samples} == {("train", "train"), ("valid", "val")}
+    assert {(sample.name[:5], sample.split) for sample in source.samples} == {
+        ("train", "train"),
+        ("valid", "val"),
+    }
     assert len(source.problems) == 10
     assert source.problems[0].endswith("test/0.PNG is in no class's folder")
 

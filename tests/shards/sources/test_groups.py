@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from conceptry.shards.sources.columns import TableOptions
-from conceptry.shards.sources.table import read_own_images
-from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.shards.sources.image_table import read_own_images
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import put
 
@@ -53,7 +52,7 @@ def test_people_stay_whole_also_if_their_column_is_kept_or_dropped(tmp_path, kin
 
 @pytest.mark.parametrize(("kind", "concepts"), [("categorical", 21), ("graded", 2), ("continuous", 2)])
 def test_it_is_a_concept_on_request(tmp_path, kind, concepts):
-    options = TableOptions(concept_options=ConceptOptions(**{kind: ["who"]}))
+    options = TableOptions(**{kind: ["who"]})
     assert len(read(tmp_path, options, who=PEOPLE["numbers"]).concepts) == concepts
 
 

@@ -9,12 +9,13 @@ import pytest
 from pyarrow import parquet
 
 from conceptry.shards.reader import ShardSet
-from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.benchmarks.wbcatt import read_wbcatt
+from conceptry.shards.sources.feature_table import read_own_features
+from conceptry.shards.sources.image_table import read_own_images
 from conceptry.shards.sources.relabel import read_relabelled
-from conceptry.shards.sources.table import read_own_features, read_own_images, read_wbcatt
 from conceptry.shards.summary import summarise
 from conceptry.shards.tables import table as tables
-from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 from tests.shards.data import write
 from tests.shards.sources.trees import picture, put
@@ -66,12 +67,12 @@ EXPECTED = {
 
 
 def test_wbcatts_tables_read_alike_however_each_was_saved(root):
-    own = {
+    columns = {
         "image": None,
         "path": lambda n: f"PBC_dataset_normal_DIB/{n:02}.jpg",
         "img_name": lambda n: f"{n}.jpg",
     }
-    train, val, test = (rows(numbers, **own) for numbers in SPLITS.values())
+    train, val, test = (rows(numbers, **columns) for numbers in SPLITS.values())
     paths = [
         save_csv(root / "pbc_attr_v1_train.csv", [["Cells"], [], *train], ";", "utf-16"),
         save_csv(root / "pbc_attr_v1_val.csv", [row[::-1] for row in val], "\t"),
@@ -89,7 +90,8 @@ def test_wbcatts_tables_read_alike_however_each_was_saved(root):
 @pytest.mark.parametrize(("name", "message"), [("more", "none in its name"), ("train_val", "mentions both")])
 def test_a_table_whose_split_is_unclear_is_named(root, name, message):
     paths = [
-        save_csv(root / f"{stem}.csv", rows(SPLITS[own])) for stem, own in (("train", "train"), (name, "val"))
+        save_csv(root / f"{stem}.csv", rows(SPLITS[part]))
+        for stem, part in (("train", "train"), (name, "val"))
     ]
     with pytest.raises(UserError, match=message):
         read_own_images(paths, DEFAULT)
@@ -130,7 +132,7 @@ def test_the_layouts_of_hugging_face(tmp_path, form):
         s.image.read_bytes(): (s.split, source.classes[s.label], [source.concepts[s.concepts.argmax()].name])
         for s in source.samples
     }
-    assert found == {picture(n): own for n, own in EXPECTED.items()}
+    assert found == {picture(n): annotation for n, annotation in EXPECTED.items()}
     assert len({s.name for s in source.samples}) == 20
 
 
@@ -246,16 +248,22 @@ def test_relabelling_changes_what_the_table_gives_and_decodes_nothing(root, monk
     changes = [["image", "label", "split", "shape", "new"]]
     changes += [[f"{n:02}.JPG", ["Bird", ""][n % 2], "val", ["round", "oval"][n % 2], "1"] for n in range(4)]
     monkeypatch.setattr("conceptry.shards.images.pixels.upright", None)
-    options = TableOptions(drop=["old"], concept_options=ConceptOptions(blank="unknown"))
+    options = TableOptions(drop=["old"], blank="unknown")
     source = read_relabelled(before, [save_csv(root / "b.csv", changes)], options)
-    expected = {n: (split, label, own + ["wet"] * (n % 2)) for n, (split, label, own) in EXPECTED.items()}
+    expected = {
+        n: (split, label, present + ["wet"] * (n % 2)) for n, (split, label, present) in EXPECTED.items()
+    }
     expected |= dict.fromkeys((0, 2), ("val", "bird", ["shape::round", "new"]))
     expected |= dict.fromkeys((1, 3), ("val", None, ["wet", "shape::oval", "new"]))
     assert (said(source), source.classes) == (expected, ["cat", "dog", "bird"])
     after = write(source, root / "after")
     everything = ShardSet(root / "after").everything()
     assert everything.payloads(np.arange(20)) == [picture(int(name[-6:-4])) for name in everything.names]
-    assert [one["kind"] for one in summarise(after)["attributes"]] == ["categorical", "binary", "binary"]
+    assert [attribute["kind"] for attribute in summarise(after)["attributes"]] == [
+        "categorical",
+        "binary",
+        "binary",
+    ]
 
 
 def test_work_grows_in_step_with_the_columns(root, monkeypatch):
@@ -280,7 +288,12 @@ def test_a_slip_in_a_list_spoils_only_its_row_and_bare_names_keep_their_spaces(r
         marks=lambda n: f"[{n % 2}, {'O' if n == 4 else 0}]",
         tags=lambda n: ["[long tail]", "[red]"][n % 2],
     )
-    assert [one.name for one in source.concepts] == ["marks_0", "marks_1", "tags::long_tail", "tags::red"]
+    assert [concept.name for concept in source.concepts] == [
+        "marks_0",
+        "marks_1",
+        "tags::long_tail",
+        "tags::red",
+    ]
     assert ["row 6: column 'marks_1' has 'O'" in problem for problem in source.problems] == [True]
 
 
@@ -307,9 +320,11 @@ def test_correcting_one_row_changes_nothing_else(root, change):
     after = read_relabelled(shards, [table], DEFAULT)
     assert after.concepts == list(source.concepts)
     assert ["0 samples have the name 'other/04.jpg'" in problem for problem in after.problems] == [True]
-    expected = {one.name[-6:]: (one.split, one.concepts.tolist()) for one in source.samples}
+    expected = {sample.name[-6:]: (sample.split, sample.concepts.tolist()) for sample in source.samples}
     expected["03.jpg"] = (expected["03.jpg"][0], [1, 0, 0, 0, 3])
-    assert {one.name[-6:]: (one.split, one.concepts.tolist()) for one in after.samples} == expected
+    assert {
+        sample.name[-6:]: (sample.split, sample.concepts.tolist()) for sample in after.samples
+    } == expected
 
 
 @pytest.mark.parametrize("words", [["Ca", "Mg", "Na"], ["K", "Na"], ["missing", "present"]])

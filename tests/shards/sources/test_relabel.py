@@ -5,12 +5,11 @@ import logging
 import numpy as np
 import pytest
 
-from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.image_table import read_own_images
 from conceptry.shards.sources.relabel import read_relabelled
-from conceptry.shards.sources.table import read_own_images
-from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
-from conceptry.utils.files import csv_text
+from conceptry.utils.spreadsheets import csv_text
 from tests.shards.data import write
 from tests.shards.sources.trees import labelled, picture, put
 from tests.shards.tables.saving import save_csv, save_xlsx
@@ -107,7 +106,7 @@ def test_an_empty_cell_erases_only_on_request(relabel, caplog, row, column):
     lines = ["image,label,wet,shape", "0.jpg,cat,0,round", row]
     with pytest.raises(UserError, match=rf"row 3: '{column}' is empty.*--blank unknown"):
         relabel(*lines)
-    relabel(*lines, concept_options=ConceptOptions(blank="unknown"))
+    relabel(*lines, blank="unknown")
     assert f"{column}: 1 (1 erased)" in caplog.text
 
 
@@ -136,3 +135,8 @@ def test_the_tables_names_move_no_trained_sample_into_the_test_split(shards, tmp
         assert (
             labelled(read_relabelled(shards, tables, TableOptions(split_names=answer)))["1.jpg"][1] == split
         )
+
+
+def test_a_dot_in_place_of_an_image_is_a_bad_row(relabel):
+    (problem,) = relabel("image,wet", "0.jpg,1", ".,0").problems
+    assert problem.endswith("row 3: 0 samples have the name '.'")

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from conceptry.shards.sources.columns import TableOptions
-from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.sources.image_table import read_own_images
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import put
 

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from conceptry.shards.sources.columns import TableOptions
-from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.sources.image_table import read_own_images
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import content, labelled, own_rows, own_tree, picture, put
 from tests.shards.tables.saving import save_csv, save_parquet, save_xlsx
@@ -173,7 +173,7 @@ def test_bad_rows_are_reported_together(photos, tmp_path):
     rows[7].pop()
     rows.append(["", "Total", "10", "7", "7", "30", "205", "", ""])
     path = save_csv(tmp_path / "a.csv", rows)
-    source = read_own_images(path, TableOptions(skip_unlabelled=True), photos)
+    source = read_own_images(path, TableOptions(unlabelled="skip"), photos)
     assert [problem.removeprefix(f"{path}, ") for problem in source.problems] == [
         "row 4: the label is empty",
         "row 5: column 'has_wings' has 'maybe', not a number, yes or no",

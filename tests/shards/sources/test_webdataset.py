@@ -6,8 +6,8 @@ import tarfile
 import numpy as np
 import pytest
 
-from conceptry.shards.sources.columns import TableOptions
 from conceptry.shards.sources.webdataset import read_webdataset
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import content, labelled, picture, put
 

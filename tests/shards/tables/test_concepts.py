@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conceptry.shards.tables.concepts import ConceptOptions, read_concepts
+from conceptry.shards.tables.cells import cell_text
+from conceptry.shards.tables.concepts import read_concepts
 from conceptry.shards.tables.numbers import read_numbers
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.table import build_table
-from conceptry.shards.tables.typed import cell_text
 from conceptry.utils.errors import UserError
 
 quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -37,7 +38,7 @@ def table_of(cells, delimiter=","):
     ],
 )
 def test_values_and_kinds(cells, answers, kind, values):
-    columns = read_concepts(table_of(cells.split("|")), [1], ConceptOptions(**answers))
+    columns = read_concepts(table_of(cells.split("|")), [1], TableOptions(**answers))
     assert (columns.concepts[0].kind, columns.faults) == (kind, {})
     assert [None if value != value else value for value in columns.values[:, 0]] == values
 
@@ -62,7 +63,7 @@ def test_values_and_kinds(cells, answers, kind, values):
 )
 def test_an_open_question_names_the_cell_and_the_option(cells, message):
     with pytest.raises(UserError, match=message):
-        read_concepts(table_of(cells.split("|")), [1], ConceptOptions())
+        read_concepts(table_of(cells.split("|")), [1], TableOptions())
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_an_open_question_names_the_cell_and_the_option(cells, message):
     ],
 )
 def test_a_few_repeated_words_are_one_categorical_concept(cells, words):
-    concepts, values, faults = read_concepts(table_of(cells.split("|")), [1], ConceptOptions())
+    concepts, values, faults = read_concepts(table_of(cells.split("|")), [1], TableOptions())
     assert ({concept.group for concept in concepts}, faults) == ({"c"}, {})
     found = ["" if np.isnan(row).all() else concepts[row.tolist().index(1)].name[3:] for row in values]
     assert found == words.split("|")
@@ -88,15 +89,15 @@ def test_a_few_repeated_words_are_one_categorical_concept(cells, words):
 
 
 def test_numbers_are_categorical_on_request_and_a_tick_is_mentioned(caplog):
-    declared = read_concepts(table_of(["1", "3.0", "3"]), [1], ConceptOptions(categorical=["c"]))
+    declared = read_concepts(table_of(["1", "3.0", "3"]), [1], TableOptions(categorical=["c"]))
     assert [concept.name for concept in declared.concepts] == ["c::1", "c::3"]
-    assert read_concepts(table_of(["x", "0", "X"]), [1], ConceptOptions()).values.tolist() == [[1], [0], [1]]
+    assert read_concepts(table_of(["x", "0", "X"]), [1], TableOptions()).values.tolist() == [[1], [0], [1]]
     assert "Reading 'x' as yes" in caplog.text
 
 
 @pytest.mark.parametrize("cell", ["inf", "1e99", "1_0", "1,2,3", "#DIV/0!", "1 2", "2024-01-02"])
 def test_what_is_not_a_number_is_a_fault_of_its_row(cell):
-    assert list(read_concepts(table_of(["1", cell, "0"]), [1], ConceptOptions()).faults) == [1]
+    assert list(read_concepts(table_of(["1", cell, "0"]), [1], TableOptions()).faults) == [1]
 
 
 @quick

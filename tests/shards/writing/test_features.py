@@ -12,7 +12,7 @@ from conceptry.shards.loading import rows
 from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
 from conceptry.shards.loading.store import LocalStore
 from conceptry.shards.reader import ShardSet
-from conceptry.shards.writing import writer
+from conceptry.shards.writing import split_writer
 from conceptry.shards.writing.features import write_features
 from conceptry.utils.errors import UserError
 from tests.shards.data import assert_same, flip_byte, joined, noise, number_of, tiny_source, train, write
@@ -37,7 +37,7 @@ class FirstPixels:
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "SHARD_SAMPLES", 16)
+        patch.setattr(split_writer, "SHARD_SAMPLES", 16)
         return write(tiny_source(), tmp_path_factory.mktemp("images"))
 
 

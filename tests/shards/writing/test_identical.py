@@ -1,4 +1,5 @@
 import io
+import zlib
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -6,10 +7,11 @@ import pytest
 from PIL import Image
 
 from conceptry.shards.sources.benchmarks.cifar100 import read_cifar100
-from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.feature_table import read_own_features
+from conceptry.shards.sources.image_table import read_own_images
 from conceptry.shards.sources.relabel import read_relabelled
-from conceptry.shards.sources.table import read_own_features, read_own_images
-from conceptry.shards.writing import writer
+from conceptry.shards.tables.options import TableOptions
+from conceptry.shards.writing import split_writer
 from conceptry.utils.errors import UserError
 from tests.shards.data import encoded, noise, smooth, write
 from tests.shards.sources.trees import picture, put
@@ -37,7 +39,7 @@ def is_whole(shards, key):
 
 
 def test_images_that_were_saved_twice_stay_in_one_drawn_split(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_SAMPLES", 16)
+    monkeypatch.setattr(split_writer, "SHARD_SAMPLES", 16)
     images, labels = (
         [picture(n // 2, "PNG") for n in range(200)],
         np.random.default_rng(0).integers(0, 2, 100),
@@ -112,3 +114,12 @@ def test_copies_of_one_image_cannot_fill_three_splits(tmp_path):
     source = read_own_images(table_of(tmp_path, [picture(0)] * 20), TableOptions())
     with pytest.raises(UserError, match="too few different images"):
         write(source, tmp_path / "out")
+
+
+def test_huge_metadata_does_not_stop_the_comparison_of_formats(tmp_path):
+    images = [encoded(smooth(n, 16, 16).convert("RGB" if n % 2 else "L"), "PNG") for n in range(20)]
+    chunk = b"zTXtname\0\0" + zlib.compress(bytes(2_000_000))
+    note = (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+    images[0] = images[0][:-12] + note + images[0][-12:]  # before the closing chunk
+    shards = write(read_own_images(table_of(tmp_path, images), TableOptions()), tmp_path / "out")
+    assert len(shards.everything()) == 20

@@ -12,7 +12,7 @@ from PIL import Image
 
 from conceptry.shards.format.tars import ShardFile, label_members
 from conceptry.shards.reader import ShardSet
-from conceptry.shards.writing import writer
+from conceptry.shards.writing import split_writer, writer
 from conceptry.utils.errors import UserError
 from tests.shards.data import (
     encoded,
@@ -46,7 +46,7 @@ def test_labels_and_pixels_come_back(tmp_path):
 
 
 def test_stock_webdataset_reads_every_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_SAMPLES", 16)
+    monkeypatch.setattr(split_writer, "SHARD_SAMPLES", 16)
     split = write(tiny_source(), tmp_path).split("train")
     assert [shard.count for shard in split.shards] == [16, 16, 16, 2]
     tars = [str(tmp_path / shard.name) for shard in split.shards]
@@ -61,7 +61,7 @@ def test_stock_webdataset_reads_every_sample(tmp_path, monkeypatch):
 
 
 def test_shards_are_also_limited_by_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(split_writer, "SHARD_BYTES", 30_000)
     assert [shard.count for shard in write(tiny_source(), tmp_path).split("train").shards] == [10] * 5
 
 
@@ -140,7 +140,7 @@ def messy(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_bad_samples_are_reported_together_and_nothing_is_left(tmp_path, messy, workers, monkeypatch):
-    monkeypatch.setattr(writer, "_CHUNK", 2)
+    monkeypatch.setattr("conceptry.shards.writing.encoded._CHUNK", 2)
     source, expected = messy
     with pytest.raises(UserError, match="--skip-bad") as caught:
         write(source, tmp_path / "out", workers=workers)
@@ -206,10 +206,10 @@ def test_running_again_repairs_the_same_data_and_refuses_other_data(tmp_path):
 
 
 def test_a_killed_writer_leaves_nothing_that_opens_and_can_be_run_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_SAMPLES", 16)
+    monkeypatch.setattr(split_writer, "SHARD_SAMPLES", 16)
     if (child := os.fork()) == 0:
         try:
-            writer.store_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            split_writer.store_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
             write(tiny_source(), tmp_path)
         finally:
             os._exit(1)

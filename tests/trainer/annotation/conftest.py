@@ -38,14 +38,14 @@ def clip(tmp_path_factory):
     ]
     kinds = [(colour, striped) for colour in COLOURS for striped in (False, True)]
     shown = [
-        [*(colour == one for one in COLOURS), striped, colour == "red", 0, -1, -1, -1]
+        [*(colour == named for named in COLOURS), striped, colour == "red", 0, -1, -1, -1]
         for colour, striped in kinds
     ]
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model, tokens = open_clip.CLIP(**CONFIG), open_clip.tokenize(texts, 12)
         model.token_embedding.requires_grad_(False)
-        optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 0.003)
+        optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.003)
         for _ in range(300):
             pixels = torch.tensor(np.array([picture(*kind, random) for kind in kinds])).permute(0, 3, 1, 2)
             images, words = model.encode_image(pixels / 127.5 - 1, True), model.encode_text(tokens, True)

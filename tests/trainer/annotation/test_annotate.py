@@ -125,13 +125,15 @@ def test_another_backbones_features_stay_and_so_does_the_record(annotated, shard
 def test_a_few_labels_calibrate_their_phrases(annotated, shards, tmp_path, caplog):
     stored = ShardSet(shards)
     names, truth = stored.split("train").names[:20], striped(stored.split("train"))[:20]
-    rows = [f"{name},{'yes' if own else 'no'}," for name, own in zip(names, truth, strict=True)]
+    rows = [f"{name},{'yes' if present else 'no'}," for name, present in zip(names, truth, strict=True)]
     rows += [f"{stored.split('val').names[0]},,yes", f"{stored.split('test').names[0]},yes,yes"]
     (table := tmp_path / "mine.csv").write_text("\n".join(["image,Is striped,a tractor", *rows]))
     lines = ["red paint", "is_striped = stripes", "a tractor"]
     soft, hard = annotated(lines, labels=table), annotated(lines, labels=table, binary=True, out="hard")
-    assert [one.kind for one in soft.manifest.concepts] == ["continuous", "binary", "continuous"]
-    assert {name: tuple(dict(one).values()) for name, one in soft.manifest.annotator.agreement.items()} == {
+    assert [concept.kind for concept in soft.manifest.concepts] == ["continuous", "binary", "continuous"]
+    assert {
+        name: tuple(dict(agreement).values()) for name, agreement in soft.manifest.annotator.agreement.items()
+    } == {
         "is_striped": (20, truth.sum(), 1, 1),
         "a tractor": (1, 1, None, None),
     }

@@ -193,5 +193,5 @@ def test_a_new_run_follows_timm_and_outlives_a_local_folder(digits, tmp_path):
     )
     for decay in (False, True):
         groups = build_optimizer(network, TrainConfig(decay_embeddings=decay)).param_groups
-        (own,) = (g for g in groups if any(p is network.backbone.body.pos_embed for p in g["params"]))
-        assert (own["weight_decay"] > 0) == decay
+        (group,) = (g for g in groups if any(p is network.backbone.body.pos_embed for p in g["params"]))
+        assert (group["weight_decay"] > 0) == decay

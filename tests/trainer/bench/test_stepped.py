@@ -6,11 +6,14 @@ from conceptry.trainer.runs.checkpoints import checkpoint_paths
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.launch import Launch
 from tests.running import job, wait_until
+from tests.warm import warm_context
 
 pytestmark = pytest.mark.slow
 
 
-def test_two_ranks_take_the_steps_they_are_told_to_and_their_end_is_noticed(digits, tmp_path):
+def test_two_ranks_take_the_steps_they_are_told_to_and_their_end_is_noticed(digits, tmp_path, monkeypatch):
+    context = warm_context()
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: context)
     config = load_config(
         *job("digits-cbm", digits, tmp_path, {"train.max_steps": 3, "train.checkpoint_every": 1})
     )

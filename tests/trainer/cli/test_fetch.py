@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import save
 
 from conceptry.trainer.runs.folder import RunFolder
-from tests.running import conceptry
+from tests.running import installed_conceptry
 
 pytestmark = pytest.mark.slow
 BACKBONE = ["backbone.name=test_resnet.r160_in1k", "backbone.pretrained=true", "backbone.frozen=true"]
 
 
-def test_the_error_names_the_command_after_which_training_needs_no_hub(tmp_path):
+def test_the_error_names_the_command_after_which_training_needs_no_hub(digits, tmp_path):
+    """The hub's client reads its variables as it is imported, so each command needs a new Python."""
     state, asked = timm.create_model("test_resnet").state_dict(), []
     weights = save(state)
 
@@ -35,15 +36,18 @@ def test_the_error_names_the_command_after_which_training_needs_no_hub(tmp_path)
             self.wfile.write(weights)
 
     train = ["train", "digits-cbm", *BACKBONE, "train.max_steps=1", "train.tensorboard_extras=false"]
+    train.append(f"data.path={digits}")
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         online = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         online |= {"HF_HOME": str(tmp_path / "hub"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        refusal = conceptry(*train, status=2, cwd=tmp_path, env=online | {"HF_HUB_OFFLINE": "1"}).stderr
+        offline = online | {"HF_HUB_OFFLINE": "1"}
+        refusal = installed_conceptry(*train, status=2, cwd=tmp_path, env=offline).stderr
         assert f"`conceptry fetch {BACKBONE[0]}`" in refusal
-        assert str(tmp_path / "hub") in conceptry("fetch", "digits-cbm", *BACKBONE, env=online).stdout
+        fetched = installed_conceptry("fetch", "digits-cbm", *BACKBONE, env=online)
+        assert str(tmp_path / "hub") in fetched.stdout
         asked.clear()
-        conceptry(*train, cwd=tmp_path, env=online)
+        installed_conceptry(*train, cwd=tmp_path, env=online)
         hub.shutdown()
     assert asked == []
     trained = RunFolder(tmp_path / "runs/digits-cbm").network().backbone.body

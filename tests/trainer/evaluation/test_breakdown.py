@@ -46,7 +46,7 @@ def evaluated(trained, tmp_path_factory):
 
 def test_label_scores(evaluated):
     audit, table = evaluated
-    true, said, names = table["label"], table["predicted"], [one["name"] for one in audit["classes"]]
+    true, said, names = table["label"], table["predicted"], [row["name"] for row in audit["classes"]]
     assert 0.3 < audit["task_accuracy"] == table["right"].astype(int).mean() < 1
     assert audit["balanced_accuracy"] == approx(metrics.balanced_accuracy_score(true, said))
     probabilities = np.stack([table[f"probability of {name}"].astype(float) for name in names], 1)
@@ -68,7 +68,7 @@ def test_attribute_f1_is_the_mean_macro_f1_of_words_and_of_yes_or_no(evaluated, 
         if name == "loop":
             true, said = true.astype(float), said.astype(float).round()
         expected[name] = metrics.f1_score(true, said, average="macro")
-    assert {one["name"]: one["macro_f1"] for one in audit["concepts"]} == approx(expected)
+    assert {concept["name"]: concept["macro_f1"] for concept in audit["concepts"]} == approx(expected)
     assert audit["attribute_f1"] == approx(np.mean(list(expected.values())))
     assert trained.metrics()["test"]["attribute_f1"] == audit["attribute_f1"]
 
@@ -104,7 +104,7 @@ def test_no_noise_gives_the_plain_curve_and_much_lowers_it(evaluated):
 
 def test_a_plain_cbm_with_every_concept_corrected_ignores_the_noise(digits, tmp_path):
     audit = evaluate(run("digits-cbm", digits, tmp_path, SHORT).path, extras=Extras(corrupt=[0.1, 0.5]))
-    assert {one.singly["random"][-1] for one in audit.corrupted.values()} == {audit["true_concepts"]}
+    assert {curves.singly["random"][-1] for curves in audit.corrupted.values()} == {audit["true_concepts"]}
 
 
 def test_salt_and_pepper_draws_with_replacement():

@@ -46,11 +46,13 @@ def test_niches_miss_a_copy_that_no_correlation_shows():
 def test_the_estimators_agree_with_scikit_learn():
     generator = np.random.RandomState(0)
     labels = np.concatenate([generator.randint(4, size=497), [4, 5, 5]])
-    one = labels + generator.randn(500)
-    other, few = np.sin(one) + 0.3 * generator.randn(500), labels % 2 + (generator.rand(500) < 0.2)
+    noisy = labels + generator.randn(500)
+    other, few = np.sin(noisy) + 0.3 * generator.randn(500), labels % 2 + (generator.rand(500) < 0.2)
     # Its search for a class of two samples rounds differently, by one neighbour.
-    assert information(one, labels) == approx(
-        mutual_info_classif(one[:, None], labels, random_state=0)[0], abs=2e-3
+    assert information(noisy, labels) == approx(
+        mutual_info_classif(noisy[:, None], labels, random_state=0)[0], abs=2e-3
     )
-    assert information(one, other) == approx(mutual_info_regression(one[:, None], other, random_state=0)[0])
+    assert information(noisy, other) == approx(
+        mutual_info_regression(noisy[:, None], other, random_state=0)[0]
+    )
     assert information(few, labels) == approx(mutual_info_score(few, labels))

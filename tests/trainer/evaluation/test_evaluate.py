@@ -1,7 +1,6 @@
 import json
 import logging
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -17,9 +16,9 @@ from conceptry.trainer.evaluation import evaluate as evaluation
 from conceptry.trainer.evaluation.evaluate import stored_audits
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.errors import UserError
-from conceptry.utils.launch import run_local_ranks
-from tests.running import ROOT, run
+from tests.running import run
 from tests.trainer.evaluation.constructed import as_stored
+from tests.warm import python, python_on_ranks
 
 evaluate = as_stored(evaluation.evaluate)
 
@@ -40,7 +39,7 @@ def expected(trained, tmp_path_factory):
     return evaluate(shutil.copytree(trained.path, tmp_path_factory.mktemp("copy") / "run"))
 
 
-def assert_same_up_to_rounding(one, other, tolerance=1e-4):
+def assert_same_up_to_rounding(found, other, tolerance=1e-4):
     first, second = (
         flatten(
             audit
@@ -50,7 +49,7 @@ def assert_same_up_to_rounding(one, other, tolerance=1e-4):
                 **{key: dict(enumerate(audit[key])) for key in ("concepts", "classes")},
             }
         )
-        for audit in (one, other)
+        for audit in (found, other)
     )
     assert first.keys() == second.keys()
     for key, value in first.items():
@@ -64,7 +63,7 @@ def test_training_stores_the_verdict_and_the_audit_repeats_its_scores(trained, e
         if key != "verdict":
             assert expected[key] == pytest.approx(value, abs=1e-6)
     # Six concept vectors for ten digits: the audit shows why concepts alone must look bad.
-    assert expected["ceiling"] == pytest.approx(0.6, abs=0.01)
+    assert expected["concept_classifier"]["accuracy"] == pytest.approx(0.6, abs=0.01)
     assert expected["baselines"]["task_accuracy"] == pytest.approx(0.1, abs=0.01)
 
 
@@ -74,7 +73,7 @@ def test_batch_size_changes_nothing(folder, expected):
 
 @pytest.mark.slow
 def test_two_ranks_change_nothing(folder, expected):
-    assert run_local_ranks([sys.executable, "-m", "conceptry", "evaluate", str(folder.path)], 2) == 0
+    python_on_ranks(2, "-m", "conceptry", "evaluate", folder.path)
     (found,) = stored_audits(folder)
     assert_same_up_to_rounding(found.model_dump(mode="json"), expected)
 
@@ -105,10 +104,13 @@ def reordered_digits(out, *, inverted=False, splits=("train", "val", "test"), **
     source = read_digits()
     samples = [
         replace(
-            one, label=9 - one.label, concepts=one.concepts[::-1].copy(), image=one.image ^ (255 * inverted)
+            sample,
+            label=9 - sample.label,
+            concepts=sample.concepts[::-1].copy(),
+            image=sample.image ^ (255 * inverted),
         )
-        for one in source.samples
-        if one.split in splits
+        for sample in source.samples
+        if sample.split in splits
     ]
     reverse = {"concepts": source.concepts[::-1], "classes": source.classes[::-1], "samples": samples}
     write_shards(replace(source, **reverse | changes), out, workers=1, progress=False)
@@ -123,7 +125,7 @@ def test_other_data_is_matched_by_name_and_kept_apart(folder, expected, tmp_path
         folder.path, data=reordered_digits(tmp_path / "shifted", inverted=True, splits=["test"])
     )
     assert shifted["task_accuracy"] < expected["task_accuracy"] - 0.3
-    assert shifted["ceiling"] == pytest.approx(0.6, abs=0.1)
+    assert shifted["concept_classifier"]["accuracy"] == pytest.approx(0.6, abs=0.1)
     assert len(stored_audits(folder)) == 2
     assert not (folder.path / "audits/test.json").exists()
 
@@ -184,10 +186,7 @@ def test_tensorboard_extras_can_be_switched_off_and_change_no_result(trained, di
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_bounded_on_100_000_samples():
-    script = ROOT / "tests/trainer/evaluation/large_audit.py"
-    output = subprocess.run(
-        [sys.executable, script, "100000", "16", "20", "1000"], capture_output=True, check=True
-    )
+    output = python("-m", "tests.trainer.evaluation.large_audit", 100_000, 16, 20, 1000)
     found = json.loads(output.stdout)
     assert found["samples"] == 100_000
     assert found["peak_megabytes"] < 200  # the side channel alone is 400

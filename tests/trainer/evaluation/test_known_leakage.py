@@ -30,7 +30,7 @@ def test_concepts_alone():
     assert (result["verdict"]["kind"], result["verdict"]["flagged"]) == ("uses", False)
     assert result["task_accuracy"] == approx(0.76, abs=0.03)
     assert result["task_accuracy"] == result["all_concepts_right"]
-    assert result["true_concepts"] == result["ceiling"] == 1
+    assert result["true_concepts"] == result["concept_classifier"]["accuracy"] == 1
     low, high = result["intervals"]["random_concepts"]
     assert low < result["chance"]["random_concepts"] == approx(0.2, abs=0.005)
     assert high > result["chance"]["random_concepts"]
@@ -50,7 +50,7 @@ def test_a_residual_that_holds_only_what_concepts_lack():
     assert result["task_accuracy"] == 1
     assert result["random_concepts"] == approx(1 / 5, abs=0.03)
     assert result["random_residual"] == approx(1 / 4, abs=0.03)
-    assert result["ceiling"] == approx(1 / 4, abs=0.04)
+    assert result["concept_classifier"]["accuracy"] == approx(1 / 4, abs=0.04)
     assert_sealed(result["leakage"])
 
 

@@ -61,11 +61,13 @@ def in_float64(network, encoded):
 def test_task_scores_match_scikit_learn(mixed):
     network, encoded, result = mixed
     values, probabilities = in_float64(network, encoded)
-    own, label = probabilities(values), encoded.label.numpy()
-    assert result["task_accuracy"] == reference.accuracy_score(label, own.argmax(1))
-    assert result["task_f1"] == pytest.approx(reference.f1_score(label, own.argmax(1), average="macro"))
-    assert result["task_loss"] == pytest.approx(reference.log_loss(label, own, labels=range(5)), rel=1e-5)
-    areas = [reference.roc_auc_score(label == index, own[:, index]) for index in range(4)]
+    predicted, label = probabilities(values), encoded.label.numpy()
+    assert result["task_accuracy"] == reference.accuracy_score(label, predicted.argmax(1))
+    assert result["task_f1"] == pytest.approx(reference.f1_score(label, predicted.argmax(1), average="macro"))
+    assert result["task_loss"] == pytest.approx(
+        reference.log_loss(label, predicted, labels=range(5)), rel=1e-5
+    )
+    areas = [reference.roc_auc_score(label == index, predicted[:, index]) for index in range(4)]
     assert result["task_auroc"] == pytest.approx(np.mean(areas), abs=1e-5)
     assert result["baselines"]["task_accuracy"] == np.bincount(label).max() / len(label)
     assert result["baselines"]["task_auroc"] == 0.5
@@ -80,8 +82,8 @@ def test_interventions_swap_one_channel_and_leave_unknown_concepts(mixed):
         "random_concepts": probabilities(values[donors.numpy()]),
         "random_residual": probabilities(values, encoded.side[donors]),
     }
-    for name, own in expected.items():
-        predicted, label = own.argmax(1), encoded.label.numpy()
+    for name, chances in expected.items():
+        predicted, label = chances.argmax(1), encoded.label.numpy()
         assert result[name] == reference.accuracy_score(label, predicted)
         assert result["chance"][name] == pytest.approx((predicted[:, None] == label).mean())
 
@@ -130,13 +132,13 @@ def test_the_audit_extends_the_headline_and_leaves_no_trace(mixed):
     network, encoded, result = mixed
     network.train()
     weights, random_state = (
-        {name: one.clone() for name, one in network.state_dict().items()},
+        {name: weight.clone() for name, weight in network.state_dict().items()},
         torch.get_rng_state(),
     )
     again = audit(network, encoded)
     assert network.training
     assert all(weight.requires_grad for weight in network.parameters())
-    assert all(one.equal(weights[name]) for name, one in network.state_dict().items())
+    assert all(weight.equal(weights[name]) for name, weight in network.state_dict().items())
     assert torch.get_rng_state().equal(random_state)
     assert again | {"cost": None} == result | {"cost": None}
     assert score(network, encoded).items() <= result.items()

@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import conceptry as api
-from conceptry.shards.images.decoding import prepare_image
+from conceptry.shards.images.preparing import prepare_image
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.backbones.backbone import BackboneConfig

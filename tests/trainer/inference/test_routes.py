@@ -15,7 +15,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import conceptry
-from conceptry.shards.images.decoding import prepare_image
+from conceptry.shards.images.preparing import prepare_image
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.cli.main import app
@@ -53,7 +53,7 @@ def photos(worded, tmp_path_factory):
 
 
 def probabilities(results):
-    return np.array([list(one.probabilities.values()) for one in results])
+    return np.array([list(result.probabilities.values()) for result in results])
 
 
 @pytest.mark.parametrize(
@@ -106,13 +106,13 @@ def test_files_bytes_images_arrays_and_tensors_agree_with_the_evaluation(photos)
         model.predict(tensors[0] / 255 - 0.5)
 
 
-def test_a_run_that_was_trained_on_reduced_jpegs_keeps_them(photos):
+def test_jpegs_are_reduced_only_on_request(photos):
     path, settings = photos / "test/0.jpg", Preprocessing(image_size=8)
     reduced, exact = (
         prepare_image(path, settings.model_copy(update={"reduced_jpeg": on})) for on in (True, False)
     )
     assert not reduced.equal(exact)
-    assert prepare_image(path, settings).equal(reduced)  # what a stored run that does not say gets
+    assert prepare_image(path, settings).equal(exact)
 
 
 @pytest.mark.slow
@@ -130,7 +130,7 @@ def test_an_export_used_as_its_readme_says(photos, tmp_path, form):
         expected = conceptry.load(tmp_path).predict(tmp_path / "image.jpg", settings)
         assert np.asarray(names["class_probabilities"]) == pytest.approx(probabilities([expected]), abs=1e-5)
         assert names["concepts"][0].tolist() == pytest.approx(
-            [one.value for one in expected.concepts], abs=1e-5
+            [concept.value for concept in expected.concepts], abs=1e-5
         )
 
 
@@ -153,17 +153,17 @@ def test_a_table_of_predictions_has_a_row_for_every_image(photos, tmp_path):
         "",
         ["image", "label", "confidence", "third", "loop", "size"],
     )
-    for row, one in zip(
+    for row, prediction in zip(
         rows, conceptry.load(photos / "run").predict_all(photos / "test", {"size": "low"}), strict=True
     ):
         assert [row[key] for key in ("image", "label", "third", "size")] == [
-            one.image,
-            one.label,
-            one.categorical[0].value,
+            prediction.image,
+            prediction.label,
+            prediction.categorical[0].value,
             "low",
         ]
         assert (float(row["confidence"]), float(row["loop"])) == pytest.approx(
-            (one.confidence, one.concepts[3].value), rel=1e-5
+            (prediction.confidence, prediction.concepts[3].value), rel=1e-5
         )
 
 
@@ -206,7 +206,7 @@ def test_the_api_embeds_and_reports(photos, tmp_path):
 
 def test_an_array_of_paths_is_many_images(photos):
     paths, model = sorted(map(str, (photos / "test").iterdir())), conceptry.load(photos / "run")
-    assert [one.image for one in model.predict_all(np.array(paths))] == paths
+    assert [prediction.image for prediction in model.predict_all(np.array(paths))] == paths
 
 
 @pytest.mark.parametrize("pixel_range", [None, (0, 4095)])

@@ -174,9 +174,9 @@ class TestIntCEM:
         encoding = model.encode(batch.inputs)
         errors = (batch.concepts - encoding.concept_logits.sigmoid()) * batch.known
         tried = [
-            model.predict(encoding, Intervention(batch.known & own, batch.concepts)).label_logits
+            model.predict(encoding, Intervention(batch.known & column, batch.concepts)).label_logits
             - model.predict(encoding).label_logits
-            for own in torch.eye(K) > 0
+            for column in torch.eye(K) > 0
         ]
         assert_terms(
             model.gains(encoding.side, errors, batch.label), torch.stack(tried, 2)[range(B), batch.label]
@@ -265,7 +265,7 @@ class TestSCBM:
         found = self.model.corrected_logits(self.mean, precisions, self.values >= 0, self.values) - self.mean
         limit = stats.chi2.ppf(0.99, K)
         for move, mean, precision, sign in zip(
-            *(one.numpy() for one in (found, self.mean, precisions, 2 * self.values - 1)), strict=True
+            *(tensor.numpy() for tensor in (found, self.mean, precisions, 2 * self.values - 1)), strict=True
         ):
 
             def loss(sizes, mean=mean, sign=sign):
@@ -374,7 +374,10 @@ class TestECBM:
         hidden, model = self.model.concept_network[0](features), self.model
         energies = [
             torch.stack(
-                [self.energy(model.concept_readouts[k], hidden, one[k]) for one in model.concept_embeddings]
+                [
+                    self.energy(model.concept_readouts[k], hidden, embeddings[k])
+                    for embeddings in model.concept_embeddings
+                ]
             )
             for k in range(K)
         ]

@@ -58,8 +58,10 @@ def posterior(logits):
     logits, shares = logits.double(), COUNTS / 100.0
     rates, outside = shares.double() @ VECTORS, (2 + 0.5) / 101
     shares = COUNTS * (COUNTS >= 5) / 98.0  # two vectors belong to one sample each
-    own = independent(logits[:, 0].sigmoid(), logits[:, 1].sigmoid(), logits[:, 2:].softmax(1))
-    return own * (1 - outside) * shares / independent(rates[0], rates[1], rates[2:]), own * outside
+    unconditioned = independent(logits[:, 0].sigmoid(), logits[:, 1].sigmoid(), logits[:, 2:].softmax(1))
+    return unconditioned * (1 - outside) * shares / independent(
+        rates[0], rates[1], rates[2:]
+    ), unconditioned * outside
 
 
 def agree(mask, values):
@@ -72,7 +74,7 @@ def test_a_correction_conditions_the_distribution_over_vectors(small, columns):
     torch.manual_seed(0)
     logits, side, values = 2 * torch.randn(24, 5), torch.randn(24, 2), VECTORS.repeat(2, 1).float()
     mask = torch.isin(torch.arange(5), torch.tensor(columns)).expand(24, 5)
-    inside, outside = (one * agree(mask, values) for one in posterior(logits))
+    inside, outside = (shares * agree(mask, values) for shares in posterior(logits))
     total = (inside + outside).sum(1, keepdim=True)
     output = model.predict(Encoding(logits, side), Intervention(mask, values))
     torch.testing.assert_close(

@@ -12,6 +12,7 @@ from conceptry.shards.format.source import Concept
 from conceptry.shards.loading.batch import Batch
 from conceptry.trainer.config.changes import FREE_KEYS, flat
 from conceptry.trainer.config.loading import config_keys, load_config
+from conceptry.trainer.config.presets import model_names
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import BUILT_IN
@@ -22,14 +23,13 @@ from conceptry.trainer.parts.fitted_head import FittedHead
 from conceptry.trainer.parts.idle import Conditions
 from conceptry.trainer.parts.task import Task
 from conceptry.trainer.runs.weights import load_model, save_model
-from conceptry.trainer.shipped import CONFIGS
 from conceptry.trainer.training.idle import refuse_idle_keys
 from conceptry.trainer.training.optimizer import Schedule
 from conceptry.trainer.training.setup import build_engine, build_network
 from conceptry.utils.errors import Interrupted, UserError
 from tests.running import assert_identical_runs, job, run, run_on_ranks, weight_gap
 
-PRESETS = {path.stem.removeprefix("digits-"): (path.stem, {}) for path in sorted(CONFIGS.glob("digits-*"))}
+PRESETS = {model: (f"digits-{model}", {}) for model in model_names()}
 VARIANTS = PRESETS | {
     "ecbm": ("digits-ecbm", {"model.inference_steps": 5}),
     "cbm-sequential": ("digits-cbm", {"model.mode": "sequential", "model.concept_epochs": 1}),
@@ -132,12 +132,6 @@ def case(request, variant):
     return Case(variant, KINDS[request.param])
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-@pytest.mark.parametrize("data", ["digits", "cifar100", "celeba", "wbcatt"])
-def test_every_model_has_presets(data, name):
-    assert load_config(f"{data}-{name}").model.name == name
-
-
 def test_gradients_reach_every_parameter_and_the_features(case):
     inputs = case.batch.inputs.clone().requires_grad_()
     assert torch.autograd.grad(case.total(case.batch._replace(inputs=inputs)), inputs)[0].any()
@@ -148,8 +142,8 @@ def test_gradients_reach_every_parameter_and_the_features(case):
 def test_losses_never_read_a_value_on_the_host(case, variant):
     """Meta tensors have no values, so whatever would synchronise with a GPU raises."""
     batch = case.batch.to("meta")
-    step = Step(Criterion(case.task).to("meta"), map_rows=lambda _chain, rows, _ids: rows)
-    case.model.prepare_kernels(torch.device("cpu"))
+    step = Step(Criterion(case.task).to("meta"))
+    case.model.prepare_kernels(torch.device("meta"))
     terms = case.model.to("meta")(batch, step)
     assert {name: term.shape for name, term in terms.items()} == dict.fromkeys(terms, ())
     assert case.model.loss_weights.keys() <= terms.keys() | {"energy"}
@@ -206,7 +200,7 @@ def test_an_intervention_replaces_the_prediction(case, variant):
     overruled = Encoding(encoding.concept_logits + 5 * mask, encoding.side)
     rows = mask.all(1) if variant.startswith("scbm") else slice(None)  # a surprise there moves the others
     torch.testing.assert_close(
-        *([part[rows] for part in one] for one in (network.predict(overruled, case.truth), corrected))
+        *([part[rows] for part in output] for output in (network.predict(overruled, case.truth), corrected))
     )
     moved = not corrected.label_logits.equal(network.predict(encoding).label_logits)
     assert moved == (variant != "blackbox")
@@ -257,7 +251,7 @@ def test_an_exported_model_takes_any_batch_size(variant):
 
 
 # Each value that makes other keys idle, beside those that the variants have.
-SETTINGS = {name: (name, {}) for name in VARIANTS} | {
+SETTINGS = {name: (name, {}) for name in VARIANTS if "simplified" not in name} | {
     "cbm-sparse": ("cbm-sequential", {"model.head_concepts": 1, "model.concept_epochs": 10}),
     "cbm-deep": ("cbm", {"model.head_layers": 2}),
     "crbm-sparse": ("crbm", {"model.head_concepts": 1, "model.fitted_head": True}),
@@ -362,6 +356,11 @@ TRAINED = [*BUILT_IN, "codebook-class-branch", "eecbm-sealed", "crbm-club", "crb
 SHORT = {"train.batch_size": 256, "train.epochs": 2, "train.max_steps": 5, "train.monitor": "last"}
 SHORT |= {"train.tensorboard_extras": False}
 STRATEGIES = {"ddp": {}, "zero3": {"train.strategy": "zero3", "train.zero.persistence_threshold": 0}}
+# test_global_batch.py takes every model's steps under DDP, but fits nothing beforehand and changes no stage.
+ON_TWO_RANKS = [
+    *((variant, "zero3") for variant in TRAINED),
+    *((variant, "ddp") for variant in ("codebook", "codebook-class-branch", "eecbm-sealed", "probcbm")),
+]
 
 
 def short_job(variant, data, folder, extra=None):
@@ -381,29 +380,33 @@ def alone(digits, tmp_path_factory):
 def on_two_ranks(digits, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     jobs = [
-        job(*short_job(variant, digits, folder / strategy / variant, extra))
-        for strategy, extra in STRATEGIES.items()
-        for variant in TRAINED
+        job(*short_job(variant, digits, folder / strategy / variant, STRATEGIES[strategy]))
+        for variant, strategy in ON_TWO_RANKS
     ]
     run_on_ranks(2, jobs)
     return folder
 
 
-@pytest.mark.parametrize("variant", TRAINED)
-@pytest.mark.slow
-def test_a_resumed_run_is_identical(variant, digits, alone, tmp_path):
-    stop = threading.Event()
+@pytest.fixture(scope="module")
+def twice_stopped(digits, tmp_path_factory):
+    """The variants take turns, since a run waits for a second to pass between two of its starts."""
+    folder, stop = tmp_path_factory.mktemp("stopped"), threading.Event()
     stop.set()  # a run takes one step before it heeds this
-    for _ in range(2):
+    for variant in TRAINED * 2:
         with pytest.raises(Interrupted):
-            run(*short_job(variant, digits, tmp_path), stop=stop)
-    resumed = run(*short_job(variant, digits, tmp_path))
+            run(*short_job(variant, digits, folder / variant), stop=stop)
+    return folder
+
+
+@pytest.mark.parametrize("variant", TRAINED)
+@pytest.mark.slow
+def test_a_resumed_run_is_identical(variant, digits, alone, twice_stopped):
+    resumed = run(*short_job(variant, digits, twice_stopped / variant))
     assert [start["step"] for start in resumed.record()["starts"]] == [0, 1, 2]
-    assert_identical_runs(tmp_path, alone / variant)
+    assert_identical_runs(resumed.path, alone / variant)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("variant", TRAINED)
+@pytest.mark.parametrize(("variant", "strategy"), ON_TWO_RANKS)
 def test_two_ranks_match_one_process(variant, strategy, alone, on_two_ranks):
     assert weight_gap(on_two_ranks / strategy / variant, alone / variant) < 1e-5

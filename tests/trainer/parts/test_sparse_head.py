@@ -10,9 +10,8 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 import conceptry
-from conceptry.shards.sources.columns import TableOptions
-from conceptry.shards.sources.table import read_own_features
-from conceptry.shards.tables.concepts import ConceptOptions
+from conceptry.shards.sources.feature_table import read_own_features
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.writing.writer import write_shards
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.parts.elastic_net import (
@@ -126,7 +125,7 @@ def data(tmp_path_factory):
     ]
     (folder / "t.csv").write_text("\n".join([",".join(["label", *(f"c{at}" for at in range(12))]), *rows]))
     np.save(folder / "x.npy", features)
-    options = TableOptions(concept_options=ConceptOptions(continuous=[f"c{at}" for at in range(12)]))
+    options = TableOptions(continuous=[f"c{at}" for at in range(12)])
     write_shards(
         read_own_features([folder / "t.csv"], [folder / "x.npy"], options), folder / "s", progress=False
     )
@@ -147,7 +146,7 @@ def data(tmp_path_factory):
 def test_a_sparse_head_finds_each_classs_concept_and_beats_random_directions(data, tmp_path, keys):
     run("phrases-cbm", data, tmp_path, {"model.head_concepts": 1, "train.lr": 0.01} | keys)
     head = conceptry.evaluate(tmp_path)["concept_head"]
-    assert {name: list(own) for name, own in head["weights"].items()} == {
+    assert {name: list(weights) for name, weights in head["weights"].items()} == {
         f"class {at}": [f"c{at}"] for at in range(4)
     }
     control = head["control"]

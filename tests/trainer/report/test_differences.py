@@ -8,9 +8,9 @@ from tests.trainer.report.making import read_table, short_run
 
 
 def test_one_pair_of_runs_has_the_interval_of_a_paired_t_test():
-    one, other = (np.random.RandomState(0).rand(2, 200) < [[0.8], [0.7]]).astype(float)
-    expected = stats.ttest_rel(one, other).confidence_interval()
-    assert paired_difference([(one - other)[None]])[1:] == pytest.approx(expected)
+    better, other = (np.random.RandomState(0).rand(2, 200) < [[0.8], [0.7]]).astype(float)
+    expected = stats.ttest_rel(better, other).confidence_interval()
+    assert paired_difference([(better - other)[None]])[1:] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("by_seed", [0, 0.1])
@@ -26,11 +26,11 @@ def test_the_interval_covers_the_truth_whether_samples_or_seeds_vary_most(by_see
 @pytest.mark.slow
 def test_a_report_pools_folds_and_seeds_and_pairs_them(worded, tmp_path):
     accuracies = {"digits-cbm": [], "digits-blackbox": []}
-    for preset, own in accuracies.items():
+    for preset, scores in accuracies.items():
         for fold, seed in (("1/3", 0), ("2/3", 0), ("2/3", 1)):
             keys = {"data.fold": fold, "run.seed": seed, "train.epochs": 2}
-            trained = short_run(preset, worded, tmp_path / f"{preset}-{len(own)}", keys)
-            own.append(trained.metrics()["test"]["task_accuracy"])
+            trained = short_run(preset, worded, tmp_path / f"{preset}-{len(scores)}", keys)
+            scores.append(trained.metrics()["test"]["task_accuracy"])
     report = write_report([tmp_path])
     rows = {row["Model"]: row for row in read_table(report, "audit")}
     assert (rows["cbm"]["Seeds"], rows["cbm"]["Folds"]) == ("2", "2")

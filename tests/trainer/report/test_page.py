@@ -65,7 +65,7 @@ def lone(search, report, tmp_path):
 def test_a_search_groups_seeds_and_leads_with_its_best(search, report):
     assert report.page == search / "report/report.html"
     assert [label for label, _ in report.verdicts] == ["crbm + hsic, residual_size=2"]
-    *rows, trivial, ceiling = read_table(report, "audit")
+    *rows, trivial, classifier = read_table(report, "audit")
     labels = [f"{name}, residual_size={size}" for name in ("crbm", "crbm + hsic") for size in (2, 16)]
     assert [(row["Model"], row["Seeds"]) for row in rows] == [(label, "2") for label in labels]
     seeds = audits(search, "none-16-*")
@@ -73,7 +73,7 @@ def test_a_search_groups_seeds_and_leads_with_its_best(search, report):
     assert float(rows[1]["Random concepts"]) == pytest.approx(statistics.mean(values))
     assert float(rows[1]["Random concepts (sd)"]) == pytest.approx(statistics.stdev(values))
     assert float(trivial["Task accuracy"]) == seeds[0]["baselines"]["task_accuracy"]
-    assert float(ceiling["Task accuracy"]) == seeds[0]["ceiling"]
+    assert float(classifier["Task accuracy"]) == seeds[0]["concept_classifier"]["accuracy"]
     assert "cut Its status is stopped." in page_text(report.page)
     assert "Its status is stopped. ASHA stopped it." in page_text(report.examples)
 
@@ -97,11 +97,11 @@ def test_the_front_is_found_on_validation_means_of_the_objectives(search, report
     means = {}
     for setting in study.settings:
         scores = [run.folder.metrics()["val"] for run in setting.runs]
-        means[setting] = np.mean([(own["task_loss"], -own["true_concepts"]) for own in scores], axis=0)
+        means[setting] = np.mean([(val["task_loss"], -val["true_concepts"]) for val in scores], axis=0)
     unbeaten = [
-        one
-        for one, own in means.items()
-        if not any((other <= own).all() and (other < own).any() for other in means.values())
+        setting
+        for setting, mean in means.items()
+        if not any((other <= mean).all() and (other < mean).any() for other in means.values())
     ]
     assert study.front == sorted(unbeaten, key=lambda setting: means[setting][0])
     assert len(unbeaten) < len(means)
@@ -130,15 +130,15 @@ def test_every_table_and_figure_is_also_a_file(report):
 def test_a_stored_audit_is_reused_until_it_is_stale_or_damaged(lone):
     path = lone / "audits/test.json"
     true = json.loads(path.read_text())
-    for text, ceiling in (
-        (json.dumps(true | {"ceiling": 0.123}), 0.123),
-        (json.dumps(true | {"ceiling": 0.123, "model_sha256": "0"}), true["ceiling"]),
-        ("{", true["ceiling"]),
-        (json.dumps(true | {"curves": None}), true["ceiling"]),
+    for text, width in (
+        (json.dumps(true | {"side_width": 123}), 123),
+        (json.dumps(true | {"side_width": 123, "model_sha256": "0"}), true["side_width"]),
+        ("{", true["side_width"]),
+        (json.dumps(true | {"curves": None}), true["side_width"]),
     ):
         path.write_text(text)
-        assert sources.gather([lone]).runs[0].audit.ceiling == ceiling
-        assert json.loads(path.read_text())["ceiling"] == ceiling
+        assert sources.gather([lone]).runs[0].audit.side_width == width
+        assert json.loads(path.read_text())["side_width"] == width
 
 
 @pytest.mark.slow
@@ -193,7 +193,9 @@ def test_features_show_their_images_until_those_and_then_the_data_are_gone(awkwa
     both = write_report([lone.parent])
     labels = [row["Model"].partition(" (")[0] for row in read_table(both, "audit")[:2]]
     assert labels == ["cbm, features=pixels at 8 px", "crbm + hsic"]
-    cached, direct = ({one["name"]: one["image"] for one in found["examples"]} for found in galleries(both))
+    cached, direct = (
+        {example["name"]: example["image"] for example in found["examples"]} for found in galleries(both)
+    )
     shared = cached.keys() & direct.keys()
     assert shared
     assert all(cached[name] == direct[name] for name in shared)
@@ -240,8 +242,8 @@ def test_audits_on_other_data_get_their_own_table(lone, awkward, tmp_path):
 def test_seeds_that_disagree_are_led_by_the_commonest_verdict_and_a_tie_by_the_flag():
     def leading(*kept):
         verdicts = [
-            SimpleNamespace(kind="bypasses" if one > 0.5 else "uses", flagged=one > 0.5, kept=one)
-            for one in kept
+            SimpleNamespace(kind="bypasses" if share > 0.5 else "uses", flagged=share > 0.5, kept=share)
+            for share in kept
         ]
         runs = [
             sources.Run(None, {}, "", "test", {}, SimpleNamespace(verdict=verdict), [])

@@ -2,21 +2,16 @@
 
 import json
 import shutil
-import tarfile
 
 import pytest
 
-from conceptry.trainer.config.changes import flat, settled_values, with_values
-from conceptry.trainer.config.documents import flatten
-from conceptry.trainer.config.loading import build_config, load_config
-from conceptry.trainer.config.stored import migrated
+from conceptry.trainer.config.changes import with_values
+from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.errors import UserError
 from tests.running import job, run
-from tests.tools.make_fixtures import FIXTURES
 
 KEYS = {"train.max_steps": 1, "train.warmup_steps": 3}
-SIMILAR = ["digits-eecbm", "digits-eecbm-sealed"]
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +84,3 @@ def test_only_what_a_killed_save_left_is_cleared(folder, digits):
         (folder.path / name).touch()
     run("digits-cbm", digits, folder.path, KEYS | {"train.max_steps": 2})
     assert [name for name in mine + leftovers if (folder.path / name).exists()] == mine
-
-
-@pytest.mark.parametrize("presets", [SIMILAR, SIMILAR[::-1]])
-def test_a_run_of_format_1_is_not_taken_for_one_of_a_similar_preset(presets):
-    with tarfile.open(FIXTURES / "version-1-baselines.tar.gz") as archive:
-        (member,) = (name for name in archive.getnames() if name.endswith("expected.json"))
-        values = json.load(archive.extractfile(member))["presets"][presets[0]]
-    stored = flat(build_config(migrated(flatten(values))))
-    assert [bool(settled_values(stored, None, load_config(name))) for name in presets] == [True, False]

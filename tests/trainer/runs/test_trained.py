@@ -11,8 +11,9 @@ from conceptry.shards.format.source import Concept
 from conceptry.trainer.evaluation.evaluate import evaluate
 from conceptry.trainer.evaluation.terminal import print_scores
 from conceptry.trainer.inference.export import export
-from conceptry.trainer.runs.splits import dealt_fold, in_fold
-from conceptry.trainer.runs.trained import FILE_NAME
+from conceptry.trainer.runs.image_record import FILE_NAME
+from conceptry.trainer.runs.migrations.images import dealt_fold
+from conceptry.trainer.runs.splits import in_fold
 from conceptry.utils.errors import UserError
 from tests.running import run
 from tests.shards.data import write

@@ -15,9 +15,9 @@ from conceptry.shards.loading import rows
 from conceptry.shards.loading.loader import LoaderOptions
 from conceptry.shards.reader import ShardSet
 from conceptry.shards.sources.benchmarks.digits import read_digits
-from conceptry.shards.sources.columns import TableOptions
+from conceptry.shards.sources.feature_table import read_own_features
 from conceptry.shards.sources.relabel import read_relabelled
-from conceptry.shards.sources.table import read_own_features
+from conceptry.shards.tables.options import TableOptions
 from conceptry.trainer.backbones.backbone import BackboneConfig
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.distributed.ranks import Ranks
@@ -77,7 +77,9 @@ def test_a_fold_trains_resumes_and_is_audited_on_its_own_samples(features, tmp_p
 
 def test_a_fold_column_gives_the_folds_and_lost_groups_are_refused(tmp_path):
     source = read_digits()
-    samples = [replace(one, columns={"fold": str(8 + at % 3)}) for at, one in enumerate(source.samples[:60])]
+    samples = [
+        replace(sample, columns={"fold": str(8 + at % 3)}) for at, sample in enumerate(source.samples[:60])
+    ]
     shards = write(replace(source, samples=samples), tmp_path / "a")
     assert set(in_fold(shards, "3/3").split("val").columns["fold"]) == {"10"}
     with pytest.raises(UserError, match="gives 3 folds"):

@@ -5,7 +5,7 @@ import random
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -22,6 +22,7 @@ from tests.running import (
     run,
     wait_until,
 )
+from tests.warm import started_python
 
 pytestmark = pytest.mark.slow
 # CONCEPTRY_TEST_KILLS=20 runs the long version.
@@ -33,16 +34,8 @@ def words(data, folder, overrides):
     return ["train", *arguments(*job("digits-eecbm", data, folder, overrides))]
 
 
-@contextmanager
 def started(*command):
-    process = subprocess.Popen(
-        [CONCEPTRY, *command], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.communicate()
+    return started_python("-m", "conceptry", *command)
 
 
 def saved_step(folder):
@@ -53,7 +46,7 @@ def saved_step(folder):
 def wait_for_progress(process, folder):
     before = saved_step(folder)
     wait_until(lambda: saved_step(folder) > before or process.poll() is not None)
-    assert process.poll() is None, process.stderr.read()
+    assert process.poll() is None, process.stderr
 
 
 def assert_all_end(processes):
@@ -64,6 +57,16 @@ def assert_all_end(processes):
             return True
 
     wait_until(lambda: all(map(ended, processes)), seconds=30)
+
+
+def freeze(process):
+    """Returns when no thread runs any longer, not even in the kernel."""
+    process.send_signal(signal.SIGSTOP)
+    frozen = psutil.Process(process.pid)
+    wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
+    for thread in frozen.threads():
+        with suppress(psutil.NoSuchProcess):
+            wait_until(lambda thread=thread: psutil.Process(thread.id).status() == psutil.STATUS_STOPPED)
 
 
 def test_sigkills_at_random_moments_change_nothing(digits, tmp_path):
@@ -81,8 +84,7 @@ def test_sigkills_at_random_moments_change_nothing(digits, tmp_path):
                 continue
             while process.poll() is None:  # freeze it, to be sure that the kill lands inside a save
                 if saving():
-                    process.send_signal(signal.SIGSTOP)
-                    os.waitpid(process.pid, os.WUNTRACED)
+                    freeze(process)
                     if saving():
                         break
                     process.send_signal(signal.SIGCONT)
@@ -96,14 +98,14 @@ def test_sigkills_at_random_moments_change_nothing(digits, tmp_path):
 def test_a_second_job_is_refused_and_a_signal_saves_all_ranks(digits, tmp_path):
     settings = ENDLESS | {"train.checkpoint_every": 10**6, "train.workers": 1}
     with started(*words(digits, tmp_path, settings), "--nproc", "2") as process:
-        wait_until(lambda: any("step" in process.stderr.readline() for _ in range(9)))
+        wait_until(lambda: "\nstep " in process.stderr or process.poll() is not None)
         with pytest.raises(Exception, match=r"Another job \(process \d+ on"):
             run("digits-eecbm", digits, tmp_path, settings)
         family = psutil.Process(process.pid).children(recursive=True)
         for member in [process, *family]:  # as SLURM does
             member.send_signal(signal.SIGUSR1)
-        messages = process.communicate(timeout=120)[1]
-    assert process.returncode == 75
+        assert process.wait(timeout=120) == 75
+        messages = process.stderr
     assert messages.count(f"saved at step {saved_step(tmp_path)}.") == 1
     assert "Traceback" not in messages
     assert_all_end(family)

@@ -2,21 +2,25 @@
 
 import copy
 import json
-import sys
 
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file
 
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.distributed.batch_norm import Groups, group_batch_norms
 from conceptry.trainer.distributed.rank_batch import KeyedDropout, RankBatch
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.network.registry import BUILT_IN
 from conceptry.trainer.parts.global_batch import within
+from conceptry.trainer.runs.data import make_network_config
+from conceptry.trainer.training.setup import build_network
 from conceptry.utils.errors import UserError
-from conceptry.utils.launch import Launch, run_local_ranks
-from tests.running import ROOT, run
+from conceptry.utils.launch import Launch
+from tests.running import run
+from tests.warm import python_on_ranks
 
 # 302 rows are uneven on four ranks, and the last rank's lie in two blocks of random numbers.
 ODD = {"train.batch_size": 302, "data.image_size": 2}
@@ -60,16 +64,14 @@ def stepped(tmp_path_factory):
     folders = {}
     for count, cases in ((1, CASES), (2, {"resnet18": CASES["resnet18"]}), (4, CASES)):
         folders[count] = tmp_path_factory.mktemp("ranks")
-        command = [sys.executable, "-m", "tests.tools.float64_steps", str(folders[count]), json.dumps(cases)]
-        with pytest.MonkeyPatch.context() as patch:
-            patch.chdir(ROOT)
-            assert run_local_ranks(command, count) == 0
+        python_on_ranks(count, "-m", "tests.tools.float64_steps", folders[count], json.dumps(cases))
     return lambda case, count: load_file(folders[count] / f"{case}.safetensors")
 
 
-def gap(one, other):
-    assert one.keys() == other.keys()
-    return max(float((one[key] - other[key]).abs().max()) for key in one if key != "collectives in forward")
+def gap(first, second):
+    assert first.keys() == second.keys()
+    differences = [(first[key] - second[key]).flatten() for key in first if key != "collectives in forward"]
+    return float(torch.cat(differences).abs().max())  # as one, since a book may be empty
 
 
 @pytest.mark.parametrize("case", sorted(CASES.keys() - {"local"}))
@@ -100,16 +102,30 @@ def test_each_group_is_normalised_as_a_batch_of_its_own(name, span_ranks):
     groups = Groups.of(14, 4, Ranks(torch.device("cpu")))
     assert groups.sizes == groups.held == (5, 5, 4)
     group_batch_norms(grouped, Groups(groups.sizes, 0, groups.held, span_ranks))
-    expected = torch.cat([one(part) for one, part in zip(copies, pixels.split(5), strict=True)])
+    expected = torch.cat([model(part) for model, part in zip(copies, pixels.split(5), strict=True)])
     found = grouped(pixels)
     torch.testing.assert_close(found, expected)
     (found.square().sum() + expected.square().sum()).backward()
-    for weight, *others in zip(*(one.parameters() for one in (grouped, *copies)), strict=True):
+    for weight, *others in zip(*(model.parameters() for model in (grouped, *copies)), strict=True):
         torch.testing.assert_close(weight.grad, sum(other.grad for other in others))
-    for buffer, *others in zip(*(one.buffers() for one in (grouped, *copies)), strict=True):
+    for buffer, *others in zip(*(model.buffers() for model in (grouped, *copies)), strict=True):
         torch.testing.assert_close(buffer.double(), sum(others) / 3, check_dtype=False)
     plain.load_state_dict(grouped.state_dict())
     torch.testing.assert_close(grouped.eval()(pixels), plain.eval()(pixels))
+
+
+def test_local_batch_norm_on_a_single_value_is_refused_with_a_remedy(digits):
+    def backbone(batch_size):
+        keys = {"backbone.name": "test_resnet", "backbone.batch_norm": "local", "data.path": str(digits)}
+        config = load_config("digits-cbm", keys | {"train.batch_size": batch_size})
+        ranks = Ranks(torch.device("cpu"), Launch(1, 2))
+        return build_network(config, make_network_config(config, ShardSet(digits)), ranks).backbone
+
+    lone = backbone(3)
+    with pytest.raises(UserError, match=r"single value to normalise\. .* raise train.batch_size"):
+        lone(torch.rand(1, 3, 8, 8))
+    assert lone(torch.rand(1, 3, 64, 64)).isfinite().all()  # the last grid still has four cells
+    assert backbone(4)(torch.rand(2, 3, 8, 8)).isfinite().all()
 
 
 def test_a_rank_draws_no_more_numbers_in_a_larger_cluster():

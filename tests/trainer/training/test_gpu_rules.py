@@ -1,8 +1,6 @@
 """What a GPU demands, checked without one: no mixed devices, and no waiting in an ordinary step."""
 
 import json
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,7 +28,8 @@ from conceptry.tune.channel import TrialChannel
 from conceptry.tune.worker import TrialRequest, run_trial
 from conceptry.utils.errors import UserError
 from conceptry.utils.launch import Launch
-from tests.running import ROOT, job, run
+from tests.running import job, run
+from tests.warm import python
 
 CHAIN = {"model.langevin.steps": 1}
 CASES = {
@@ -58,7 +57,8 @@ def found(tmp_path_factory):
     samples = [replace(sample, split=splits[at % 4]) for at, sample in enumerate(digits.samples[:72])]
     # Two more columns, which make a categorical concept.
     samples = [
-        replace(one, concepts=np.float32([*one.concepts, *np.eye(2)[one.label % 2]])) for one in samples
+        replace(sample, concepts=np.float32([*sample.concepts, *np.eye(2)[sample.label % 2]]))
+        for sample in samples
     ]
     concepts = [
         *digits.concepts,
@@ -69,11 +69,10 @@ def found(tmp_path_factory):
     )
     quick = {"train.tensorboard_extras": False}
     cases = {
-        name: (preset, own | ({} if name == "cbm" else quick))
-        for name, (preset, own) in (CASES | FAULTY).items()
+        name: (preset, keys | ({} if name == "cbm" else quick))
+        for name, (preset, keys) in (CASES | FAULTY).items()
     }
-    command = [sys.executable, "-m", "tests.tools.other_device", folder / "shards", folder, json.dumps(cases)]
-    subprocess.run(command, cwd=ROOT, check=True)
+    python("-m", "tests.tools.other_device", folder / "shards", folder, json.dumps(cases))
     return json.loads((folder / "found.json").read_text())
 
 
@@ -214,14 +213,14 @@ def test_precision_governs_features_and_a_stored_model(digits, tmp_path):
         for precision in ("auto", "bf16")
     )
     assert ("precision" in exact.extractor, rounded.extractor["precision"]) == (False, "bf16")
-    assert 0 < max(abs(one - other) for one, other in zip(exact.mean, rounded.mean, strict=True)) < 0.01
+    assert 0 < max(abs(mean - other) for mean, other in zip(exact.mean, rounded.mean, strict=True)) < 0.01
     trained = run("digits-cbm", digits, tmp_path / "run", {"train.max_steps": 1, "train.precision": "bf16"})
     features = trained.network().features(torch.rand(4, 3, 8, 8))
     assert features.equal(features.bfloat16().float())
 
 
 def test_gpu_decoding_first_drains_its_stream():
-    from conceptry.shards.loading.inputs import _decode_jpegs
+    from conceptry.shards.loading.image_batches import _decode_jpegs
 
     calls = MagicMock()
     with patch("torch.cuda.current_stream", calls.stream), patch("torchvision.io.decode_jpeg", calls.decode):

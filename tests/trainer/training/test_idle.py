@@ -12,7 +12,6 @@ from conceptry.trainer.config.documents import parse_overrides
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.inference.embed import embed
-from conceptry.trainer.shipped import CONFIGS
 from conceptry.trainer.training.setup import set_up_run
 from conceptry.utils.errors import UserError
 from tests.running import run
@@ -67,7 +66,6 @@ def assert_last_is_refused(data, words):
         "train.optimizer=sgd train.adam_eps=0.1",
         "train.plateau_patience=3",
         "train.zero.persistence_threshold=5",
-        "train.decay_embeddings=true",
         "backbone.frozen=true train.backbone_lr=0.1",
         "backbone.pretrained=true",
         "backbone.batch_norm=frozen",
@@ -109,8 +107,8 @@ def test_a_value_that_states_what_is_so_is_accepted(features):
 
 
 def test_a_presets_values_are_never_refused(features):
-    for preset in CONFIGS.glob("*-codebook.yaml"):
-        assert set_up(features, "", preset.stem).config.train.head_lr is not None
+    for preset in ("digits-codebook", "cub-codebook"):
+        assert set_up(features, "", preset).config.train.head_lr is not None
 
 
 def test_the_users_own_file_is_held_to_it_too(digits, tmp_path):

@@ -1,4 +1,9 @@
-"""The same weights on any number of ranks, under any strategy, and across a move between them."""
+"""The same weights on any number of ranks, under any strategy, and across a move between them.
+
+These are whole runs. test_global_batch.py compares the steps of every model and disentangler.
+"""
+
+import sys
 
 import pytest
 import torch
@@ -7,17 +12,15 @@ from conceptry.shards.images.settings import Preprocessing
 from conceptry.trainer.backbones.backbone import BackboneConfig
 from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.runs.folder import RunFolder
-from tests.running import assert_identical_runs, job, run, run_on_ranks, weight_gap
+from conceptry.utils.launch import run_local_ranks
+from tests.running import assert_identical_runs, job, run, run_on_ranks, training, weight_gap
 
 pytestmark = pytest.mark.slow
 ZERO = ("zero1", "zero2", "zero3")
 CLUB = {"model.disentangler.name": "club"}
 CASES = {
     "eecbm": ("digits-eecbm", {}),
-    **{
-        name: ("digits-crbm", {"model.disentangler.name": name})
-        for name in ("none", "iternorm", "decorrelation", "club", "hsic")
-    },
+    "club": ("digits-crbm", CLUB),
     # An odd batch in uneven slices, with every option that touches the gradient.
     "options": (
         "digits-eecbm",
@@ -57,7 +60,8 @@ LAYOUTS = {
 }
 WHOLE = [
     *((case, "ddp") for case in CASES),
-    *((case, layout) for case in ("eecbm", "club", "options") for layout in ZERO),
+    *((case, layout) for case in ("club", "options") for layout in ZERO),
+    ("eecbm", "zero3"),
     *(("club", "zero2-offload"), ("eecbm", "zero3-offload"), ("frozen", "zero3"), ("features", "zero3")),
     ("resnet", "zero3"),
     ("sparse", "zero3"),
@@ -83,21 +87,23 @@ def runs(digits, worded, tmp_path_factory):
 
     for case in CASES:
         run(*part(case, "ddp", case))
-    run_on_ranks(1, [job(*part(case, layout, f"up-{case}-{layout}", 7)) for case, layout in MOVED])
+
+    def jobs(prefix, pairs, steps=20):
+        return [job(*part(case, layout, f"{prefix}{case}-{layout}", steps)) for case, layout in pairs]
+
+    run_on_ranks(1, jobs("moved-", MOVED, 7))
     run(*part("club", "ddp", "switched", 7))
     run_on_ranks(
         2,
-        [job(*part(case, layout, f"{case}-{layout}")) for case, layout in WHOLE]
-        + [
-            job(*part(c, layout, f"resumed-{c}-{layout}", steps))
-            for c, layout in RESUMED
-            for steps in (7, 20)
-        ]
-        + [job(*part(case, layout, f"up-{case}-{layout}")) for case, layout in MOVED]
-        + [job(*part(case, layout, f"down-{case}-{layout}", 7)) for case, layout in MOVED]
-        + [job(*part("club", "zero3", "switched", 13))],
+        [
+            *jobs("resumed-", RESUMED, 7),
+            *jobs("", WHOLE),
+            *jobs("resumed-", RESUMED),
+            *jobs("moved-", MOVED, 13),
+            job(*part("club", "zero3", "switched", 13)),
+        ],
     )
-    run_on_ranks(1, [job(*part(case, layout, f"down-{case}-{layout}")) for case, layout in MOVED])
+    run_on_ranks(1, jobs("moved-", MOVED))
     run(*part("club", "ddp", "switched"))
     return root
 
@@ -136,10 +142,9 @@ def test_a_resumed_run_is_bit_identical(runs, case, layout):
 
 
 @pytest.mark.parametrize(("case", "layout"), MOVED)
-@pytest.mark.parametrize(("way", "ranks"), [("up", [1, 2]), ("down", [2, 1])])
-def test_a_run_moves_to_another_number_of_ranks(runs, case, layout, way, ranks):
-    folder = runs / f"{way}-{case}-{layout}"
-    assert [(count, step) for count, _, step in layouts_of(folder)] == list(zip(ranks, [0, 7], strict=True))
+def test_a_run_moves_to_more_ranks_and_back(runs, case, layout):
+    folder = runs / f"moved-{case}-{layout}"
+    assert [(count, step) for count, _, step in layouts_of(folder)] == [(1, 0), (2, 7), (1, 13)]
     assert weight_gap(runs / case, folder) < 1e-5
 
 
@@ -150,7 +155,7 @@ def test_a_run_moves_between_strategies(runs):
 
 def test_three_ranks_resume_bit_identically(digits, tmp_path):
     """With two ranks a sum has only one order; with three, DDP's buckets decide it."""
-    parts = (("whole", 8), ("resumed", 3), ("resumed", 8))
+    parts = (("resumed", 3), ("whole", 8), ("resumed", 8))
     run_on_ranks(
         3, [job("digits-eecbm", digits, tmp_path / name, {"train.max_steps": n}) for name, n in parts]
     )
@@ -168,5 +173,5 @@ def test_a_gpu_run_resumes_bit_identically(digits, tmp_path, strategy):
     jobs = [
         job("digits-eecbm", digits, tmp_path / name, settings | {"train.max_steps": n}) for name, n in parts
     ]
-    run_on_ranks(min(2, torch.cuda.device_count()), jobs)
+    assert run_local_ranks([sys.executable, *training(jobs)], min(2, torch.cuda.device_count())) == 0
     assert_identical_runs(tmp_path / "whole", tmp_path / "resumed")

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch._dynamo.utils import counters
@@ -18,11 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from conceptry.shards.reader import ShardSet, Split
 from conceptry.shards.sources.benchmarks.digits import read_digits
 from conceptry.shards.writing.writer import write_shards
-from conceptry.trainer.config.documents import flatten
 from conceptry.trainer.config.loading import load_config
+from conceptry.trainer.config.presets import data_recipe
 from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
-from conceptry.trainer.shipped import CONFIGS
+from conceptry.trainer.runs.folder import RunFolder
 from conceptry.trainer.training.engine import Engine
 from conceptry.trainer.training.logger import TrainingLogger
 from conceptry.utils.errors import Diverged, Interrupted, UserError
@@ -48,10 +47,15 @@ def unbroken(digits, tmp_path_factory):
     return short(digits, tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.fixture(scope="module")
+def stopped_once(digits, tmp_path_factory):
+    return short(digits, tmp_path_factory.mktemp("stopped"), {"train.max_steps": 25})
+
+
 @pytest.fixture
-def stopped(digits, tmp_path):
+def stopped(stopped_once, tmp_path):
     """A run that was told to stop in its second epoch."""
-    return short(digits, tmp_path / "run", {"train.max_steps": 25})
+    return RunFolder(shutil.copytree(stopped_once.path, tmp_path / "run"))
 
 
 def test_a_run_learns_and_leaves_its_files(unbroken, digits):
@@ -140,7 +144,7 @@ def test_a_damaged_checkpoint_falls_back_without_doubling_steps(unbroken, stoppe
 
 @pytest.mark.slow
 def test_resuming_reads_nothing_before_its_position(digits, tmp_path, monkeypatch):
-    settings = {"train.batch_size": 8, "train.max_steps": 140}
+    settings = {"train.batch_size": 8, "train.max_steps": 20}
     short(digits, tmp_path / "run", settings)
     read, payloads = [], Split.payloads
 
@@ -150,7 +154,7 @@ def test_resuming_reads_nothing_before_its_position(digits, tmp_path, monkeypatc
 
     monkeypatch.setattr(Split, "payloads", counted)
     copy = shutil.copytree(digits, tmp_path / "moved")  # nothing of it is in memory yet
-    short(copy, tmp_path / "run", settings | {"train.max_steps": 142})
+    short(copy, tmp_path / "run", settings | {"train.max_steps": 22})
     assert 0 < len(read) <= 16
 
 
@@ -166,12 +170,9 @@ def test_a_changed_config_is_refused_with_the_difference(stopped, digits):
 def test_a_run_keeps_a_presets_old_value_but_not_one_that_the_user_drops(
     unbroken, digits, tmp_path, monkeypatch
 ):
-    presets = shutil.copytree(CONFIGS, tmp_path / "presets")
-    monkeypatch.setattr("conceptry.trainer.config.loading.CONFIGS", presets)
     short(digits, tmp_path / "run", {"train.max_steps": 25})
     short(digits, tmp_path / "own", {"train.max_steps": 1, "train.warmup_steps": 3})
-    preset = presets / "digits-eecbm.yaml"
-    preset.write_text(yaml.safe_dump(flatten(yaml.safe_load(preset.read_text())) | {"train.lr": 0.5}))
+    monkeypatch.setitem(data_recipe("digits").values, "train.lr", 0.5)
     assert load_config("digits-eecbm").train.lr == 0.5
     assert_identical_runs(unbroken.path, short(digits, tmp_path / "run").path)
     with pytest.raises(UserError, match=r"train\.warmup_steps: 3 -> 0"):
@@ -319,7 +320,9 @@ def test_a_model_anneals_a_loss_weight(digits, tmp_path):
         return run("digits-cbm", digits, tmp_path / model, settings | {"train.max_steps": steps})
 
     found = {tag: [value for _, value in points] for tag, points in curves(trained("Annealed", 4)).items()}
-    rest = [5 * one + other for one, other in zip(found["loss/concept"], found["loss/label"], strict=True)]
+    rest = [
+        5 * concept + other for concept, other in zip(found["loss/concept"], found["loss/label"], strict=True)
+    ]
     weights = [(found["loss/total"][at] - rest[at]) / found["loss/spread"][at] for at in range(4)]
     assert weights == pytest.approx([0, 1, 1 / 2, 1 / 3], abs=1e-4)
 

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from conceptry.shards.sources.benchmarks.celeba import CelebaProtocol, read_celeba
+from conceptry.shards.sources.benchmarks.celeba import read_celeba
+from conceptry.shards.sources.benchmarks.protocols import CelebaProtocol
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import CELEBA_NAMES, celeba_has, celeba_tree, content, edit, labelled, put
 

@@ -2,7 +2,8 @@ from collections import defaultdict
 
 import pytest
 
-from conceptry.shards.sources.benchmarks.chexpert import ChexpertProtocol, read_chexpert
+from conceptry.shards.sources.benchmarks.chexpert import read_chexpert
+from conceptry.shards.sources.benchmarks.protocols import ChexpertProtocol
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import (
     CHEXPERT_HEADER,

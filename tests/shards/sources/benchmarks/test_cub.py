@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from conceptry.shards.sources.benchmarks.cub import CubProtocol, read_cub, read_travelingbirds
+from conceptry.shards.sources.benchmarks.cub import read_cub, read_travelingbirds
+from conceptry.shards.sources.benchmarks.protocols import CubProtocol
 from conceptry.utils.errors import UserError
 from tests.shards.sources import trees
 from tests.shards.sources.trees import CUB_IDS, cub_answer, cub_class, cub_name, edit, labelled, picture, put

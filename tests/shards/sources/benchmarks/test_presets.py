@@ -5,14 +5,15 @@ import math
 import pytest
 
 from conceptry.shards.sources.benchmarks.awa2 import read_awa2
-from conceptry.shards.sources.benchmarks.celeba import CelebaProtocol, read_celeba
-from conceptry.shards.sources.benchmarks.chexpert import ChexpertProtocol, read_chexpert
+from conceptry.shards.sources.benchmarks.celeba import read_celeba
+from conceptry.shards.sources.benchmarks.chexpert import read_chexpert
 from conceptry.shards.sources.benchmarks.cifar100 import read_cifar100
-from conceptry.shards.sources.benchmarks.cub import CubProtocol, read_cub, read_travelingbirds
+from conceptry.shards.sources.benchmarks.cub import read_cub, read_travelingbirds
 from conceptry.shards.sources.benchmarks.oai import read_oai
-from conceptry.shards.sources.columns import TableOptions
-from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.sources.benchmarks.protocols import CelebaProtocol, ChexpertProtocol, CubProtocol
+from conceptry.shards.sources.image_table import read_own_images
 from conceptry.shards.sources.webdataset import read_webdataset
+from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.writing.writer import write_shards
 from tests.running import final_state, run
 from tests.shards.sources import trees

@@ -1,7 +1,10 @@
+from unittest.mock import patch
+
 import pytest
 
-from conceptry.shards.sources.columns import TableOptions
-from conceptry.shards.sources.table import read_own_images
+from conceptry.shards.sources.files import finder
+from conceptry.shards.sources.image_table import read_own_images
+from conceptry.shards.tables.options import TableOptions
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import put
 
@@ -40,3 +43,13 @@ def test_an_id_that_fits_two_files_is_refused(tmp_path, folder, other):
 def test_a_column_of_ids_is_pointed_out(tmp_path):
     with pytest.raises(UserError, match="--rename image_id=image"):
         read(tmp_path, "x{}.jpg".format, "x{}".format, "image_id")
+
+
+def test_many_tables_list_their_folder_of_images_once(tmp_path):
+    for n in range(10):
+        put(tmp_path / f"images/part/x{n}.jpg", b"")
+    tables = [put(tmp_path / f"{n}.csv", ["image,label,a", f"x{n},{n % 2},{n % 3 // 2}"]) for n in range(10)]
+    with patch.object(finder, "list_images", wraps=finder.list_images) as listed:
+        source = read_own_images(tables, TableOptions(), tmp_path / "images")
+    assert [sample.name for sample in source.samples] == [f"part/x{n}.jpg" for n in range(10)]
+    assert listed.call_count == 1
