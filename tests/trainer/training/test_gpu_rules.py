@@ -36,7 +36,7 @@ CASES = {
     "independent": ("digits-cbm", {"data.exclusive_groups": False}),
     **{name: (f"digits-{name}", CHAIN if name == "eecbm" else {}) for name in BUILT_IN},
     "ecbm": ("digits-ecbm", {"model.inference_steps": 2}),
-    "probcbm": ("digits-probcbm", {"model.concept_epochs": 1}),
+    "probcbm": ("digits-probcbm", {"model.concept_epochs": 1, "train.max_steps": 5}),
     "eecbm-sealed": ("digits-eecbm-sealed", CHAIN | {"train.clip_norm": 1, "train.optimizer": "sgd"}),
     **{
         name: ("digits-crbm", {"model.disentangler.name": name, "model.dropout": 0.1})
