@@ -1,5 +1,7 @@
 """What `import conceptry` offers: the commands as functions, and the types that users' code needs."""
 
+# ruff: noqa: F401  (conceptry.__all__ lists what is passed on from here)
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,34 +18,6 @@ from conceptry.trainer.parts.contract import ConceptModel, Encoding, Interventio
 from conceptry.trainer.parts.task import Task
 from conceptry.trainer.training import run as training
 from conceptry.utils.errors import Diverged, Interrupted, UserError
-
-__all__ = [
-    "Batch",
-    "Concept",
-    "ConceptModel",
-    "ConceptReading",
-    "Diverged",
-    "Encoding",
-    "Interrupted",
-    "Intervention",
-    "ModelConfig",
-    "Output",
-    "Prediction",
-    "Predictor",
-    "Sample",
-    "Source",
-    "Step",
-    "Task",
-    "Unreadable",
-    "UserError",
-    "embed",
-    "evaluate",
-    "load",
-    "report",
-    "search",
-    "train",
-    "write_shards",
-]
 
 
 def train(

@@ -17,6 +17,8 @@ ImageRef = ImageData | Callable[[], ImageData]
 
 UNLABELLED = -1  # in an index and in a batch
 MOST_CONCEPTS, MOST_CLASSES = 50_000, 100_000
+# Classes that are all among these words are stored as 0 and 1. Beside any other word they stay as they are.
+TRUTHS = {"0": "0", "no": "0", "false": "0", "1": "1", "yes": "1", "true": "1"}
 
 
 class Concept(Frozen):

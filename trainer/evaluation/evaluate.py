@@ -1,6 +1,5 @@
 """Audits a stored run on a split of its own data, or of other data with the same names; keeps the result."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Sequence
@@ -35,6 +34,7 @@ from conceptry.trainer.runs.trained import (
 )
 from conceptry.utils.errors import DamagedFile, UserError
 from conceptry.utils.files import read_json, write_json
+from conceptry.utils.outputs import digest_of
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 3  # raise it when a measure changes, and stored audits are computed again where they can be
@@ -86,7 +86,7 @@ def audit_run(
 ) -> RunAudit | None:
     if extras.samples is not None and ranks.is_main:
         check_samples(extras.samples, extras.overwrite)
-    network, digest = folder.network(ranks.device), model_digest(folder)
+    network, digest = folder.network(ranks.device), digest_of(folder.model_file)
     earlier = stored_audits(folder)  # refuses to go on if it would overwrite a newer format
     if ranks.is_main and not folder.finished:
         log.warning("The run in %s has not finished: these are its best weights so far.", folder.path)
@@ -200,11 +200,6 @@ def _in_runs_fold(folder: RunFolder, data: str | None = None) -> ShardSet:
     return shards
 
 
-def model_digest(folder: RunFolder) -> str:
-    with folder.model_file.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def store(folder: RunFolder, result: RunAudit) -> None:
     """Other data than the run's own has its fingerprint in the file's name."""
     fingerprint = result.data.fingerprint
@@ -218,7 +213,7 @@ def store(folder: RunFolder, result: RunAudit) -> None:
 
 def stored_audits(folder: RunFolder) -> list[RunAudit]:
     """Those that describe the run's present weights."""
-    digest, current = model_digest(folder), []
+    digest, current = digest_of(folder.model_file), []
     for path in sorted((folder.path / "audits").glob("*.json")):
         try:
             stored = read_json(path, FORMAT_VERSION)

@@ -47,9 +47,10 @@ def row_hashes(rows: Tensor) -> np.ndarray:
     return hashes
 
 
-def distinct_rows(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The place of each distinct row and the sum of its copies' weights, the heaviest first."""
+def distinct_rows(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The place of each distinct row and the sum of its copies' weights, the heaviest first; and for every
+    row, which of those it is."""
     _, firsts, numbers = np.unique(row_hashes(rows), return_index=True, return_inverse=True)
     totals = torch.from_numpy(np.bincount(numbers, weights.double().numpy(), len(firsts)).astype(float))
     order = totals.argsort(descending=True, stable=True)
-    return torch.from_numpy(firsts)[order], totals[order]
+    return torch.from_numpy(firsts)[order], totals[order], order.argsort()[torch.from_numpy(numbers)]

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from conceptry.shards.format.source import UNLABELLED
-from conceptry.trainer.parts.annotations import Annotations, row_hashes
+from conceptry.trainer.parts.annotations import Annotations, distinct_rows
 from conceptry.trainer.parts.task import ConceptSpace
 
 LEAST_SHARED = 5  # samples; where the data has groups, such as patients, a group counts once
@@ -25,12 +24,7 @@ class Vectors(NamedTuple):
 def concept_vectors(space: ConceptSpace, training: Annotations, class_counts: Sequence[int]) -> Vectors:
     rows = training.completed()
     values = space.rounded(space.from_data(rows.concepts)) * ~space.continuous
-    firsts, vector_of = (
-        torch.from_numpy(array)
-        for array in np.unique(row_hashes(values), return_index=True, return_inverse=True)[1:]
-    )
-    counts = torch.zeros(len(firsts), dtype=torch.float64)
-    counts.index_add_(0, vector_of, rows.known.float().mean(1).double())
+    firsts, counts, vector_of = distinct_rows(values, rows.known.float().mean(1))
     # A filled gap is a copy of another sample's cell, so each cell needs its own five witnesses.
     stored = rows.known.any(0) & ~space.continuous
     storable = (_witnesses(rows, vector_of, len(firsts))[:, stored] >= LEAST_SHARED).all(1)
@@ -39,8 +33,7 @@ def concept_vectors(space: ConceptSpace, training: Annotations, class_counts: Se
     classes, vectors = torch.stack([rows.label, vector_of])[:, labelled].unique(dim=1)
     uniform = classes.bincount(minlength=len(class_counts)) == 1
     storable[vectors[(uniform & described)[classes]]] = True
-    order = counts.argsort(descending=True, stable=True)
-    return Vectors(values[firsts[order]], counts[order], storable[order])
+    return Vectors(values[firsts], counts, storable)
 
 
 def class_cells(space: ConceptSpace, training: Annotations, class_counts: Sequence[int]) -> Tensor:

@@ -59,7 +59,7 @@ class FittedHead(nn.Module):
         """A sample counts by the share of its concepts that is known."""
         most = SPARSE_SAMPLES if self.sparsity else max(20_000, self.MOST_LOGITS // len(self.bias))
         concepts, known, label, _ = training.take(training.label != UNLABELLED).take(slice(most)).completed()
-        rows, counts = distinct_rows(torch.cat([concepts, label[:, None]], 1), known.float().mean(1))
+        rows, counts, _ = distinct_rows(torch.cat([concepts, label[:, None]], 1), known.float().mean(1))
         if not len(rows):
             return
         inputs, label = space.from_data(concepts[rows]), label[rows]

@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from conceptry.shards.format.attributes import value_groups
-from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.format.source import TRUTHS, UNLABELLED
 from conceptry.shards.loading.batch import Batch
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.parts.task import Task
 from conceptry.utils.errors import UserError, suggestion
-
-# A table with only these words is stored as 0 and 1, and one with any other word keeps them.
-_TRUTHS = {"0": "0", "no": "0", "false": "0", "1": "1", "yes": "1", "true": "1"}
 
 
 @dataclass(frozen=True)
@@ -110,7 +107,7 @@ def _respelled(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]
     for by_meaning, names in zip(left, (theirs, ours), strict=True):
         for name in names:
             if name not in same:
-                by_meaning.setdefault(_TRUTHS.get(name.casefold(), name.casefold()), []).append(name)
+                by_meaning.setdefault(TRUTHS.get(name.casefold(), name.casefold()), []).append(name)
     return {name: name for name in same} | {
         names[0]: left[1][meaning][0]
         for meaning, names in left[0].items()

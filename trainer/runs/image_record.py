@@ -1,6 +1,5 @@
 """The stored record of the images that a run or an export was trained on."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.trainer.runs.weights import read_tensors, write_tensors
 from conceptry.utils.files import cache_folder
+from conceptry.utils.outputs import digest_of
 
 FILE_NAME, FORMAT_VERSION = "trained-images.safetensors", 1
 
@@ -45,5 +45,4 @@ def _file(folder: RunFolder) -> Path:
     if folder.record_file.exists() or not folder.model_file.exists():
         return folder.path / FILE_NAME
     # An export is passed on, and digests would tell who has an image whether it was in the training set.
-    with folder.model_file.open("rb") as model:
-        return cache_folder() / "trained" / f"{hashlib.file_digest(model, 'sha256').hexdigest()}.safetensors"
+    return cache_folder() / "trained" / f"{digest_of(folder.model_file)}.safetensors"

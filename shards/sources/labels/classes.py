@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from conceptry.shards.format.source import TRUTHS
 from conceptry.shards.sources.labels.columns import plain_name
 from conceptry.shards.sources.labels.entries import Entry
 from conceptry.shards.tables.list_cells import is_list
@@ -11,8 +12,6 @@ from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.spelling import case_variants, is_ordinary_word
 from conceptry.shards.tables.table import Table, name_key
 from conceptry.utils.errors import UserError
-
-_TRUTHS = {"0": "0", "no": "0", "false": "0", "1": "1", "yes": "1", "true": "1"}
 
 
 def class_column(table: Table) -> int:
@@ -89,8 +88,8 @@ def class_names(
             f"{first}: the label is -1, which could mean unlabelled, or be a class. "
             "Pass --label-minus-one unlabelled or --label-minus-one class."
         )
-    if {*names.values()} - {*known} and all(name in _TRUTHS for name in names.values()):
-        names = {label: _TRUTHS[name] for label, name in names.items()}
+    if {*names.values()} - {*known} and all(name in TRUTHS for name in names.values()):
+        names = {label: TRUTHS[name] for label, name in names.items()}
     return dict.fromkeys(origins, "") | names
 
 
