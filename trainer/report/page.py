@@ -1,16 +1,12 @@
 """Puts a report together: a page to pass on, with its tables and figures, and a page of examples."""
 
-import base64
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from conceptry.trainer.distributed.devices import choose_device, torch_settings, versions
 from conceptry.trainer.evaluation.results import Verdict
@@ -21,13 +17,13 @@ from conceptry.trainer.report.folder import EXAMPLES_NAME, PAGE_NAME, ReportFold
 from conceptry.trainer.report.gallery import examples
 from conceptry.trainer.report.settings import Setting, Study, studies
 from conceptry.trainer.report.sources import gather
-from conceptry.trainer.report.tables import Number, Table
+from conceptry.trainer.report.tables import Table
+from conceptry.trainer.report.templates import environment
 from conceptry.utils.locations import last_name, without_folders
-from conceptry.utils.outputs import BLANK_SEAL, sealed
+from conceptry.utils.outputs import sealed
 
 log = logging.getLogger(__name__)
 REMARKS_SHOWN = 5
-MEDIA_TYPES = {"csv": "text/csv", "tex": "application/x-tex", "md": "text/markdown"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ def write_report(
         names = [folder.resolve().name for folder in folders]
         title = ", ".join(names if len(names) <= 4 else [*names[:4], "…"])
     files = dict(file for part in parts for file in _files(part, part["prefix"]))
-    templates, version = _templates(), versions()["conceptry"]
+    templates, version = environment(), versions()["conceptry"]
     for name in (EXAMPLES_NAME, PAGE_NAME):
         page = templates.get_template(name).render(title=title, parts=parts, sources=sources, version=version)
         files[name] = sealed(page.encode(errors="replace"))
@@ -144,23 +140,3 @@ def _files(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, bytes]]:
                 yield f"tables/{prefix}{item.name}.{suffix}", text.encode(errors="replace")
     for model in section.get("models", ()):
         yield from _files(model, prefix)
-
-
-def _templates() -> jinja2.Environment:
-    assets = resources.files("conceptry.trainer.report") / "assets"
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (assets / name).read_text(encoding="utf-8")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["data_url"] = _data_url
-    environment.tests["figure"] = lambda cell: isinstance(cell, Number)
-    environment.globals.update(kinds=contents.KINDS, media_types=MEDIA_TYPES, seal=BLANK_SEAL)
-    return environment
-
-
-def _data_url(data: str | bytes, media_type: str) -> str:
-    encoded = base64.b64encode(data.encode(errors="replace") if isinstance(data, str) else data)
-    return f"data:{media_type};base64,{encoded.decode()}"

@@ -4,6 +4,7 @@ import csv
 import html
 import json
 import re
+import shutil
 
 from tests.running import run
 
@@ -41,3 +42,21 @@ def galleries(report):
 def page_text(page):
     markup = re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", " ", page.read_text("utf-8"))
     return " ".join(html.unescape(markup).split())
+
+
+def opened(browser, file, folder):
+    """The page alone, away from the files that were written beside it. Every test also fails on a console
+    message, an error, a dialog or a request."""
+    page, faults, address = browser.new_page(), [], shutil.copyfile(file, folder / file.name).as_uri()
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, faults.append)
+    page.on("request", lambda request: request.url == address or faults.append(request.url))
+    page.goto(address)
+    yield page
+    page.close()
+    assert faults == []
+
+
+def open_tab(page, label):
+    page.get_by_role("tab", name=label, exact=True).click()
+    return page.locator(".model:visible")
