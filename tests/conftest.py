@@ -83,3 +83,20 @@ def worded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data") / "worded"
     write_shards(replace(source, concepts=concepts, samples=samples), folder, workers=1, progress=False)
     return folder
+
+
+@pytest.fixture(scope="session")
+def screened(tmp_path_factory):
+    """The digits as a screening task: an eight is a `Finding`, which is rare, and the first class."""
+    from conceptry.shards.sources.benchmarks.digits import read_digits
+    from conceptry.shards.writing.writer import write_shards
+
+    source = read_digits()
+    samples = [
+        replace(sample, label=int(sample.label != 8), columns={"view": "lateral" if at % 4 else "frontal"})
+        for at, sample in enumerate(source.samples)
+    ]
+    folder = tmp_path_factory.mktemp("data") / "screened"
+    source = replace(source, classes=["Finding", "No Finding"], samples=samples)
+    write_shards(source, folder, workers=1, progress=False)
+    return folder

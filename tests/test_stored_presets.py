@@ -18,5 +18,9 @@ def test_every_preset_of_version_2_has_the_values_that_it_had():
         if document["model"]["name"] == "ecbm":
             deleted.add("model.hidden_size")
         config = load_config(preset)
-        assert flat(config) == {key: value for key, value in flatten(document).items() if key not in deleted}
+        expected = {key: value for key, value in flatten(document).items() if key not in deleted}
+        expected |= {"train.threshold": "auto", "train.positive_class": None}
+        if config.train.monitor == "auto":  # which is this, but for two classes
+            assert expected.pop("train.monitor") == "task_accuracy"
+        assert flat(config) == {"train.monitor": "auto"} | expected
         assert config.request.preset == preset  # which its runs have stored

@@ -9,6 +9,7 @@ from conceptry.shards.images.settings import Augmentation, Preprocessing
 from conceptry.trainer.backbones.backbone import BackboneConfig, Precision, TimmRecord
 from conceptry.trainer.config.request import Request
 from conceptry.trainer.metrics.table import METRICS
+from conceptry.trainer.metrics.threshold import checked_rule
 from conceptry.trainer.migrations.config import RetiredTrainKeys
 from conceptry.trainer.network.network import AnyModelConfig
 from conceptry.trainer.network.registry import admit
@@ -18,6 +19,7 @@ from conceptry.utils.frozen import Frozen
 from conceptry.utils.urls import without_secrets
 
 BUILT_IN_DIGITS = "builtin:digits"
+_SCORES = tuple(name for name, metric in METRICS.items() if metric.direction)
 
 
 class RunConfig(Frozen):
@@ -151,14 +153,25 @@ class TrainConfig(RetiredTrainKeys):
         "none", description="`balanced` weighs up a rare concept's positives; or a list with one for each."
     )
 
-    monitor: Literal[*METRICS, "last"] = Field(  # type: ignore[valid-type]
-        "task_accuracy", description="The validation metric that chooses the weights to keep."
+    threshold: float | str | None = Field(
+        "auto",
+        description="With two classes, the probability above which the positive one is predicted: a number, "
+        "or `balanced`, `sensitivity:0.9` or `specificity:0.9` to choose it on the validation split. `auto` "
+        "is `balanced` for two classes, and null predicts the likeliest class.",
+    )
+    positive_class: str | None = Field(
+        None, description="Which of two classes is the positive one; null judges by their names and counts."
+    )
+    monitor: Literal["auto", *_SCORES, "last"] = Field(  # type: ignore[valid-type]
+        "auto",
+        description="The validation metric that chooses the weights to keep. `auto` is `balanced_accuracy` "
+        "where validation chooses the threshold, and otherwise `task_accuracy`.",
     )
     validate_every: int = Field(1, ge=1, description="Epochs between validations.")
     patience: int | None = Field(
         None,
         ge=1,
-        description="Stop after this many validations with no gain; under `monitor=last`, in accuracy.",
+        description="Stop after this many validations with no gain; under `monitor=last`, in `auto`'s.",
     )
 
     strategy: Literal["ddp", "zero1", "zero2", "zero3"] = Field(
@@ -190,6 +203,14 @@ class TrainConfig(RetiredTrainKeys):
     tensorboard_extras: bool = Field(
         True, description="At the end, give TensorBoard intervention curves, example images and embeddings."
     )
+
+    _threshold_is_a_rule = field_validator("threshold", mode="before")(checked_rule)
+
+    @field_validator("positive_class", mode="before")
+    @classmethod
+    def _class_as_text(cls, name: object) -> object:
+        """YAML reads 1 as a number, and yes as true."""
+        return str(name) if isinstance(name, int | float) else name
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -90,7 +90,14 @@ def subgroups(predictions: Predictions, membership: Membership) -> Subgroups:
         predicted, true = part.answers("task_accuracy")
         interval = wilson_interval(int((predicted == true).sum()), len(rows))
         groups.append(
-            Subgroup(value=value, samples=len(rows), individuals=people, interval=interval, **figures)
+            Subgroup(
+                value=value,
+                samples=len(rows),
+                individuals=people,
+                interval=interval,
+                roc=part.roc(),
+                **figures,
+            )
         )
     named = [group for group in groups if group.value != UNKNOWN] or groups
     return Subgroups(groups=groups, worst=min(named, key=lambda group: group["task_accuracy"] or 0).value)
@@ -103,7 +110,14 @@ def _of_rows(predictions: Predictions, rows: Array | slice) -> Predictions:
             yield replace(column, **parts)
 
     predicted = {name: labels[rows] for name, labels in predictions.predicted.items()}
-    return Predictions(predictions.label[rows], predictions.log_probabilities[:, rows], predicted, concepts)
+    return replace(
+        predictions,
+        label=predictions.label[rows],
+        log_probabilities=predictions.log_probabilities[:, rows],
+        predicted=predicted,
+        concepts=concepts,
+        in_book=None,
+    )
 
 
 def check_samples(path: Path, overwrite: bool = False) -> Outputs:
@@ -138,7 +152,7 @@ def _sample_columns(
     yield "label", named(part.label)
     yield "predicted", named(predicted)
     yield "right", (predicted == part.label).astype(int).tolist()
-    yield "confidence", _brief(probabilities.max(0))
+    yield "confidence", _brief(probabilities[predicted, np.arange(len(predicted))])
     yield from ((name, [cells[index] for index in ids]) for name, cells in split.columns.items())
     for condition in CONDITIONS[1:]:
         if condition in part.predicted:

@@ -43,6 +43,7 @@ class Scores(WithFigures):
     baselines: dict[str, float | None]  # of always answering from the training split's rates
     verdict: Verdict | None = None
     labelled_by: str | None = None  # the model that labelled the concepts which this one learnt
+    positive_class: str | None = None  # of two: the one that sensitivity, AUPRC and the threshold are about
     left_out: int = 0  # images of the split that the model has trained on; `samples` does not count them
     training_images_known: bool = True  # otherwise some of `samples` may have been trained on
 
@@ -102,6 +103,7 @@ class Subgroup(WithFigures):
     samples: int
     interval: tuple[float, float]  # of its task accuracy
     individuals: int | None = None  # how many groups of the shards, such as patients, it holds
+    roc: list[tuple[float, float]] | None = None  # as an audit's
 
 
 class Subgroups(BaseModel):
@@ -204,6 +206,7 @@ class Audit(Scores):
     classes: list[ClassScores]
     effect_samples: int | None  # behind each concept's effects and gain
     right_answers: dict[str, str]  # by condition, a bit for each sample in base64, to pair two runs
+    roc: list[tuple[float, float]] | None = None  # of two classes: (1 - specificity, sensitivity)
     subgroups: dict[str, Subgroups] = {}  # by column
     corrupted: dict[str, Curves] = {}  # by level
 

@@ -1,6 +1,7 @@
 """Headline figures: accuracy, AUROC and F1 beside trivial baselines, four interventions, and the verdict."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -37,10 +38,11 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
     task, model, device, count = network.config.task, network.model, network.device, len(encoded)
     log_probabilities = allocate((len(task.classes), count))
     values, ranking = allocate(encoded.concept_logits.shape), allocate(encoded.concept_logits.shape)
-    unswapped, space, in_book = torch.arange(count), model.concepts, []
+    unswapped, space, in_book, decided = torch.arange(count), model.concepts, [], []
     with evaluating(network):
         for rows, logits in _label_logits(network, encoded, unswapped, unswapped):
             log_probabilities[:, rows] = logits.log_softmax(1).T
+            decided.append(network.decide(logits).numpy())
             marginals = model.marginal_logits(encoded.concept_logits[rows].to(device))
             values[rows], ranking[rows] = space.values(marginals), space.comparable(marginals)
             known = encoded.known[rows].to(device)
@@ -49,9 +51,9 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
 
         def answers(concepts_of: Tensor, side_of: Tensor, *, corrected: bool = False) -> Array:
             chunks = _label_logits(network, encoded, concepts_of, side_of, corrected=corrected)
-            return np.concatenate([logits.numpy().argmax(1) for _, logits in chunks])
+            return np.concatenate([network.decide(logits).numpy() for _, logits in chunks])
 
-        predicted = {"task_accuracy": log_probabilities.argmax(0).numpy()}
+        predicted = {"task_accuracy": np.concatenate(decided)}
         predicted["true_concepts"] = answers(unswapped, unswapped, corrected=True)
         donors = wrong_donors(encoded, values, reference)
         if (donors != NO_ANSWER).any():
@@ -62,7 +64,16 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
                 predicted["random_residual"] = answers(unswapped, derangement(count))
     concepts = partial(columns, task, values, ranking, encoded.concepts, encoded.known)
     covered = np.concatenate(in_book) if in_book else None
-    return Predictions(encoded.label.numpy(), log_probabilities.numpy(), predicted, concepts, covered)
+    return Predictions(
+        encoded.label.numpy(),
+        log_probabilities.numpy(),
+        predicted,
+        concepts,
+        covered,
+        ordered=task.ordered,
+        positive=task.positive,
+        threshold=None if task.positive is None else network.config.threshold or 0.5,
+    )
 
 
 def wrong_donors(encoded: EncodedSplit, values: Tensor, reference: Reference) -> Tensor:
@@ -87,11 +98,15 @@ def summarise(task: Task, encoded: EncodedSplit, predictions: Predictions, refer
     label = predictions.label
     counts = np.array(task.class_counts) + 1.0  # a class that training lacks keeps a finite loss
     counts -= np.arange(len(counts)) * 1e-9  # equal classes get an order
-    trivial = Predictions(
-        label,
-        np.broadcast_to(np.log(counts / counts.sum())[:, None], predictions.log_probabilities.shape),
-        {"task_accuracy": np.full_like(label, counts.argmax())},
-        lambda: map(ConceptColumn.trivial, predictions.concepts()),
+    trivial = replace(
+        predictions,
+        log_probabilities=np.broadcast_to(
+            np.log(counts / counts.sum())[:, None], predictions.log_probabilities.shape
+        ),
+        predicted={"task_accuracy": np.full_like(label, counts.argmax())},
+        concepts=lambda: map(ConceptColumn.trivial, predictions.concepts()),
+        in_book=None,
+        threshold=None,
     )
     baselines = {name: value for name, value in measure(trivial).items() if name not in CONDITIONS[1:]}
     annotations = encoded.annotations
@@ -101,6 +116,7 @@ def summarise(task: Task, encoded: EncodedSplit, predictions: Predictions, refer
         baselines=baselines,
         verdict=verdict,
         labelled_by=task.labelled_by,
+        positive_class=None if task.positive is None else task.classes[task.positive],
         **measure(predictions),
     )
 

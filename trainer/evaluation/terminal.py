@@ -72,6 +72,8 @@ def print_audit(audit: RunAudit) -> None:
 
 
 def _print_remarks(scores: Scores) -> None:
+    if scores.positive_class is not None:
+        print(f"The positive class is '{scores.positive_class}'.")
     if scores.overlap_sentence:
         print(scores.overlap_sentence)
     if scores.labelled_by:

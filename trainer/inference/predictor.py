@@ -214,7 +214,7 @@ class Predictor:
         intervention = Intervention(*(part.expand(len(images), -1) for part in shared))
         output = network.predict(encoding, intervention)
         probabilities = output.label_logits.softmax(1)
-        labels = output.label_logits.argmax(1)
+        labels = network.decide(output.label_logits)
         reasons = attribute(network, encoding, intervention, labels)
         own_values = network.model.concept_values(encoding.concept_logits)
         space = network.model.concepts

@@ -70,7 +70,8 @@ def _rows(network: Network, pixels: Tensor, shared: Intervention) -> list[tuple[
     task, intervention = network.config.task, Intervention(*(part.expand(len(pixels), -1) for part in shared))
     output = network.predict(network.encode(pixels.to(network.device)), intervention)
     logits, concepts = output.label_logits.cpu(), output.concepts.cpu()
-    confidence, labels = logits.softmax(1).max(1)
+    labels = network.decide(logits)
+    confidence = logits.softmax(1).gather(1, labels[:, None])[:, 0]
     columns: list[list[object]] = [[task.classes[label] for label in labels.tolist()], _brief(confidence)]
     for concept in task.attributes:
         values = concepts[:, concept.columns]

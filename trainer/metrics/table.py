@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from conceptry.trainer.metrics.clinical import average_precision, quadratic_kappa, roc_points
 from conceptry.trainer.metrics.concepts import ConceptColumn, ConceptCounts
 from conceptry.trainer.metrics.statistics import Array, auroc, defined, macro_f1, nanmean, ratio, recalls
 
@@ -30,11 +31,23 @@ class Predictions:
     predicted: Mapping[str, Array]
     concepts: Callable[[], Iterable[ConceptColumn]]  # one at a time, so that none is kept
     in_book: Array | None = None  # (N,) whether a sample's true concepts are a vector of the model's book
+    ordered: bool = False  # whether the classes are
+    positive: int | None = None  # the positive one of two classes
+    threshold: float | None = None  # on its probability, by which `predicted` was decided
 
     def answers(self, condition: str) -> tuple[Array, Array]:
         """The predicted and the true labels of the samples that have an answer."""
         answered = self.predicted[condition] != NO_ANSWER
         return self.predicted[condition][answered], self.label[answered]
+
+    def ranked(self) -> tuple[Array, Array]:
+        """Of two classes: each sample's log-odds of the positive one, and whether that is its label."""
+        assert self.positive is not None
+        log_odds = self.log_probabilities[self.positive] - self.log_probabilities[1 - self.positive]
+        return log_odds, self.label == self.positive
+
+    def roc(self) -> list[tuple[float, float]] | None:
+        return None if self.positive is None else roc_points(*self.ranked())
 
     @cached_property
     def concept_counts(self) -> ConceptCounts:
@@ -48,7 +61,7 @@ class Metric:
     name: str
     title: str  # a table's heading
     meaning: str  # the same in a sentence
-    direction: Literal["max", "min"]  # which end is better
+    direction: Literal["max", "min"] | None  # which end is better; None for a setting, which is no score
     compute: Callable[[Predictions], float]  # NaN where it is undefined
     format: str = ".3f"
     in_report: bool = True
@@ -93,6 +106,37 @@ def _task_loss(predictions: Predictions) -> float:
     return -of_true_class.mean(dtype=np.float64)
 
 
+def _task_mae(predictions: Predictions) -> float:
+    """In steps from one class to the next."""
+    if not predictions.ordered:
+        return math.nan
+    return float(np.abs(predictions.predicted["task_accuracy"] - predictions.label).mean())
+
+
+def _task_kappa(predictions: Predictions) -> float:
+    if not predictions.ordered:
+        return math.nan
+    return quadratic_kappa(predictions.predicted["task_accuracy"], predictions.label)
+
+
+def _task_auprc(predictions: Predictions) -> float:
+    return math.nan if predictions.positive is None else average_precision(*predictions.ranked())
+
+
+def _recall(*, of_positive: bool) -> Callable[[Predictions], float]:
+    def compute(predictions: Predictions) -> float:
+        if (positive := predictions.positive) is None:
+            return math.nan
+        by_class = recalls(predictions.predicted["task_accuracy"], predictions.label, 2)
+        return float(by_class[positive if of_positive else 1 - positive])
+
+    return compute
+
+
+def _threshold(predictions: Predictions) -> float:
+    return predictions.threshold or math.nan
+
+
 def _concept_accuracy(predictions: Predictions) -> float:
     judged, wrong = predictions.concept_counts.judged.sum(), predictions.concept_counts.wrong.sum()
     return ratio(judged - wrong, judged)
@@ -132,6 +176,12 @@ METRICS = {metric.name: metric for metric in (
     Metric("top5_accuracy", "Top-5 accuracy", "top-5 accuracy", "max", _top5_accuracy),
     Metric("task_auroc", "Task AUROC", "task AUROC", "max", _task_auroc),
     Metric("task_f1", "Task F1", "task F1", "max", _task_f1),
+    Metric("task_auprc", "Task AUPRC", "task AUPRC", "max", _task_auprc),
+    Metric("sensitivity", "Sensitivity", "sensitivity", "max", _recall(of_positive=True)),
+    Metric("specificity", "Specificity", "specificity", "max", _recall(of_positive=False)),
+    Metric("threshold", "Threshold", "threshold", None, _threshold, "#.3g"),
+    Metric("task_mae", "Task MAE", "mean absolute error", "min", _task_mae),
+    Metric("task_kappa", "Quadratic kappa", "quadratic kappa", "max", _task_kappa),
     Metric("task_loss", "Task loss", "task loss", "min", _task_loss, in_report=False),
     Metric("concept_accuracy", "Concept accuracy", "concept accuracy", "max", _concept_accuracy),
     Metric("concept_auroc", "Concept AUROC", "concept AUROC", "max", _concept_auroc),
@@ -185,6 +235,11 @@ PER_SUBGROUP = (
     "task_accuracy",
     "balanced_accuracy",
     "task_auroc",
+    "task_auprc",
+    "sensitivity",
+    "specificity",
+    "task_mae",
+    "task_kappa",
     "true_concepts",
     "concept_accuracy",
     "attribute_f1",

@@ -26,12 +26,13 @@ _STEPS = {
 }
 # Their configs state no version, and are known by the record beside them.
 _RECORD_BESIDE = {"config.yaml": "run.json", "best.yaml": "search.json"}
-# How format 1 behaved where it had no key, if that is not the key's default.
+# How a format behaved where it had no key, if that is not the key's default.
 _BEFORE_THE_KEY = {
     "data.interpolation": "bilinear",
     "data.exclusive_groups": False,
     "data.reduced_jpeg": True,
     _DECAY: True,
+    "train.threshold": None,
 }
 
 
@@ -55,7 +56,7 @@ def has_record_beside(path: Path) -> bool:
 
 
 def migrated_config(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted keys of a config of format 1 or 2. The latter has all keys, so nothing is added to it."""
+    """The dotted keys of a config of format 1 or 2."""
     return acting_values(_BEFORE_THE_KEY | migrated_model_keys(values))
 
 

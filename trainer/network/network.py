@@ -1,9 +1,10 @@
 """A backbone and a concept model, joined; and the description from which both can be rebuilt."""
 
-from typing import Annotated, Any
+import math
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 from torch import Tensor, nn
 
 from conceptry.shards.format.manifest import FeatureInfo
@@ -39,6 +40,19 @@ class NetworkConfig(Frozen):
     pixel_range: tuple[float, float] | None = None  # of the shards' images with more than 8 bits
     float_pixels: bool | None = None  # whether the shards had any; None if that is unknown
     float_range: tuple[float, float] | None = None  # of those floats, if it is known
+    # The probability above which `task.positive` is predicted. With None, the likeliest class is.
+    threshold: float | None = Field(None, gt=0, lt=1)
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        return self.model_copy(update={"threshold": threshold})
+
+    @property
+    def decision_offsets(self) -> list[float]:
+        """The predicted class is the one whose logit, or log-probability, is largest once these are added."""
+        offsets = [0.0] * len(self.task.classes)
+        if self.threshold is not None and (positive := self.task.positive) is not None:
+            offsets[positive] = math.log((1 - self.threshold) / self.threshold)
+        return offsets
 
     @property
     def pixel_scale(self) -> PixelScale:
@@ -78,3 +92,13 @@ class Network(nn.Module):
 
     def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
         return self.model.predict(encoding, intervention)
+
+    def decide(self, label_logits: Tensor) -> Tensor:
+        """The predicted class, from logits or log-probabilities of (..., classes).
+
+        Every answer comes from here, with or without corrections: under a threshold it need not be the
+        likeliest class.
+        """
+        if self.config.threshold is not None:
+            label_logits = label_logits + label_logits.new_tensor(self.config.decision_offsets)
+        return label_logits.max(-1).indices  # quicker than argmax on a CPU

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from conceptry.shards.format.attributes import Attribute, attributes
 from conceptry.shards.format.source import Concept
+from conceptry.trainer.parts.positive import presumed_positive
 from conceptry.utils.frozen import Frozen
 
 _NEVER = -1e30  # a logit; minus infinity would give NaN where a concept has no other
@@ -26,6 +27,17 @@ class Task(Frozen):
     categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
     labelled_by: str | None = None  # the model that scored them, if they are phrases
     scoring_recipe: str | None = None  # of that annotation, whose training split set the scores' scale
+    ordered: bool = False  # the classes rise, as grades do
+    positive_class: str | None = None  # the name of `positive`; without it, that is presumed
+
+    @property
+    def positive(self) -> int | None:
+        """The place of the class that sensitivity and a threshold are about; None unless there are two."""
+        if len(self.classes) != 2:
+            return None
+        if self.positive_class is None:
+            return presumed_positive(self.classes, self.class_counts, ordered=self.ordered)
+        return self.classes.index(self.positive_class)
 
     @property
     def attributes(self) -> list[Attribute]:

@@ -37,7 +37,7 @@ class Alignment:
                 raise UserError(
                     f"'{concept.name}' is {kind} in {shards.location}, but {concept.kind} in the model."
                 )
-        spelled = _respelled(manifest.classes, task.classes)
+        spelled = respelled(manifest.classes, task.classes)
         for name in manifest.classes:
             if name not in spelled:
                 hint = suggestion(name, task.classes)
@@ -86,7 +86,7 @@ def _categorical_columns(shards: ShardSet, task: Task) -> tuple[dict[str, int], 
         if not attribute.values or not (name in stored or name in binary):
             continue
         theirs = stored.get(name) or {"0": binary[name], "1": binary[name]}
-        spelled = _respelled(theirs, attribute.values)
+        spelled = respelled(theirs, attribute.values)
         if new := sorted(theirs.keys() - spelled.keys()):
             raise UserError(f"{shards.location} has the value '{new[0]}' of '{name}', which the model lacks.")
         found = {spelled[value]: column for value, column in theirs.items()}
@@ -99,7 +99,7 @@ def _categorical_columns(shards: ShardSet, task: Task) -> tuple[dict[str, int], 
     return column_of, absent, negated
 
 
-def _respelled(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]:
+def respelled(theirs: Collection[str], ours: Collection[str]) -> dict[str, str]:
     """Our name for each of theirs that has one: the same, or the only one left that differs just in letter
     case or in its word for yes or no."""
     same = set(theirs) & set(ours)

@@ -23,6 +23,7 @@ class TrainerState:
     step: int = 0
     best_step: int | None = None
     best_score: float | None = None
+    best_threshold: float | None = None  # of the network at `best_step`
     validations_without_gain: int = 0
     rate_cuts: int = 0  # under the plateau schedule
 

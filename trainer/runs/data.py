@@ -20,7 +20,7 @@ from conceptry.trainer.metrics.statistics import seeded_rows
 from conceptry.trainer.network.network import NetworkConfig
 from conceptry.trainer.parts.annotations import Annotations
 from conceptry.trainer.parts.task import Task
-from conceptry.trainer.runs.alignment import Alignment
+from conceptry.trainer.runs.alignment import Alignment, respelled
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.errors import UserError, suggestion
 from conceptry.utils.files import cache_folder
@@ -79,6 +79,12 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         labelled_by=manifest.labelled_by(manifest.concepts[column] for column in columns),
         scoring_recipe=manifest.annotator and manifest.annotator.recipe,
     )
+    threshold = None
+    if task.positive is not None:
+        name = _class_named(config.train.positive_class or task.classes[task.positive], task.classes)
+        task = task.model_copy(update={"positive_class": name})
+        rule = config.train.threshold
+        threshold = 0.5 if isinstance(rule, str) else rule  # until validation has chosen one
     features, timm = manifest.features, None
     if features is None:
         timm = RunFolder(config.run.dir).timm_record(config.backbone.name)
@@ -96,7 +102,14 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         pixel_range=manifest.pixel_range,
         float_pixels=manifest.float_pixels,
         float_range=float_range(shards),
+        threshold=threshold,
     )
+
+
+def _class_named(name: str, classes: Sequence[str]) -> str:
+    if (found := respelled([name], classes).get(name)) is None:
+        raise UserError(f"train.positive_class={name} is no class. Give '{classes[0]}' or '{classes[1]}'.")
+    return found
 
 
 def training_annotations(shards: ShardSet, task: Task, least: int = LEAST_ANNOTATED) -> Annotations:

@@ -237,5 +237,7 @@ class CheckpointWriter:
         # An unfinished run can then be evaluated too.
         best_step = checkpoint.state.best_step
         if best_step is not None and best_step != self.published_step and not self.folder.finished:
-            save_model(self.folder.model_file, self.network_config, checkpoint.best, best_step)
+            threshold = checkpoint.state.best_threshold if self.network_config.threshold else None
+            config = self.network_config.with_threshold(threshold)
+            save_model(self.folder.model_file, config, checkpoint.best, best_step)
             self.published_step = best_step

@@ -65,7 +65,7 @@ def write_extras(
     shown = _Shown(
         network.config.task,
         encoded.take(rows),
-        output.label_logits.argmax(1).cpu(),
+        network.decide(output.label_logits).cpu(),
         output.concepts.cpu(),
         ranking.cpu(),
         _images(shards, split, rows),

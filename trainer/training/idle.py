@@ -83,6 +83,10 @@ def idle_in_network(config: Config, network_config: NetworkConfig, keys: Collect
     if asked & of_layers:
         with torch.random.fork_rng(devices=[]):
             idle |= _idle_in_layers(Network(network_config))
+    if (count := len(network_config.task.classes)) != 2:
+        needs_two = Idle(f"it is for two classes, and the data has {count}")
+        idle["train.threshold"] = needs_two
+        idle["train.positive_class"] = needs_two._replace(accepted=(None,))
     if network_config.features is not None:
         idle |= _idle_on_features(network_config.features)
     elif asked & set(_LOADED_KEYS) and (backbone := starting_backbone(config)):

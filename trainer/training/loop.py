@@ -23,6 +23,7 @@ from conceptry.trainer.training.engine import Engine
 from conceptry.trainer.training.logger import TrainingLogger
 from conceptry.trainer.training.optimizer import Schedule
 from conceptry.trainer.training.setup import RunSetup
+from conceptry.trainer.training.threshold import choose_threshold
 from conceptry.utils.errors import Diverged, Interrupted, UserError
 
 # Called on every rank with the epoch and its validation scores. True from any rank ends the run there.
@@ -109,7 +110,7 @@ class Loop:
         state = self.state
         validated = state.step % (self.config.validate_every * self.setup.steps_per_epoch) == 0
         if not validated or state.best_step is None:
-            state = after_validation(state, self._score(state.step), self.config.monitor)
+            state = after_validation(state, self._score(state.step), self.setup)
             if state.best_step == state.step:
                 return self.engine.network_state(), state.step
         assert state.best_step is not None
@@ -152,6 +153,8 @@ class Loop:
         with self.engine.whole_network() as network:
             shards = self.setup.shards
             encoded = encode_batches(network, shards, len(shards.split("val")), self.validation, self.ranks)
+            if encoded is not None and self.setup.threshold_rule:
+                choose_threshold(network, self.setup.threshold_rule, encoded)
             scores = self.ranks.broadcast(
                 {} if encoded is None else score(network, encoded, self.setup.reference).metrics
             )
@@ -166,7 +169,7 @@ class Loop:
         self._log(step)
         scores = self._score(step)
         if step > self.schedule.encoder_steps:  # before that the head is untrained
-            self.state = after_validation(self.state, scores, self.config.monitor)
+            self.state = after_validation(self.state, scores, self.setup)
             waited = self.state.validations_without_gain
             if self.config.schedule == "plateau" and waited and waited % self.config.plateau_patience == 0:
                 self.state = replace(self.state, rate_cuts=self.state.rate_cuts + 1)
@@ -246,21 +249,21 @@ class LossMeter:
         return scalars
 
 
-def after_validation(state: TrainerState, scores: Figures, monitor: str) -> TrainerState:
+def after_validation(state: TrainerState, scores: Figures, setup: RunSetup) -> TrainerState:
     """Chooses the weights to keep. A tie goes to the later ones, but is no gain for early stopping.
 
     `last` always keeps the latest weights, and early stopping then watches the accuracy.
     """
-    metric = METRICS["task_accuracy" if monitor == "last" else monitor]
+    monitor, metric = setup.config.train.monitor, METRICS[setup.watched_metric]
     if (value := scores[metric.name]) is None:
         raise UserError(
             f"train.monitor={monitor} is undefined on this validation split. Choose another metric."
         )
     score = value if metric.direction == "max" else -value
+    keeping = replace(state, best_step=state.step, best_threshold=scores["threshold"])
     if state.best_score is None or score > state.best_score:
-        return replace(state, best_step=state.step, best_score=score, validations_without_gain=0)
+        return replace(keeping, best_score=score, validations_without_gain=0)
     return replace(
-        state,
-        best_step=state.step if monitor == "last" or score == state.best_score else state.best_step,
+        keeping if monitor == "last" or score == state.best_score else state,
         validations_without_gain=state.validations_without_gain + 1,
     )

@@ -44,6 +44,7 @@ from conceptry.trainer.training.setup import (
     require_trained_head,
     set_up_run,
 )
+from conceptry.trainer.training.threshold import choose_threshold
 from conceptry.utils.errors import Diverged, Interrupted, UserError
 from conceptry.utils.files import naming_a_full_disk
 from conceptry.utils.process import stop_on_signals
@@ -230,12 +231,14 @@ def _finish(loop: Loop, folder: RunFolder, weights: dict[str, torch.Tensor], bes
     if network.model.calibration_split is not None:
         calibrate(network, setup, ranks)
         ranks.barrier()  # every rank has read the file
-        calibrated = {name: snapshot(value) for name, value in network.state_dict().items()}
-        network = _stored_and_reloaded(setup, ranks, folder, calibrated, best_step)
+        weights = {name: snapshot(value) for name, value in network.state_dict().items()}
+        network = _stored_and_reloaded(setup, ranks, folder, weights, best_step)
     metrics: dict[str, Any] = {"steps": loop.state.step, "best_step": best_step}
     metrics |= {split: _final_scores(loop, network, split) for split in ("val", "test")}
     ranks.barrier()  # every rank has read the file
     if outputs is not None:
+        if setup.threshold_rule:
+            save_model(folder.next_model_file, network.config, weights, best_step)
         if metrics["test"] is not None:
             outputs.logger.scored(loop.state.step, "test", metrics["test"])
         outputs.logger.writer.flush()
@@ -259,13 +262,16 @@ def _stored_and_reloaded(
 
 
 def _final_scores(loop: Loop, network: Network, split: str) -> dict[str, Any] | None:
-    """None on the other ranks, and for a split that the data lacks."""
+    """None on the other ranks, and for a split that the data lacks. `val` settles the network's threshold,
+    since calibration may have moved its probabilities."""
     setup, outputs = loop.setup, loop.outputs
     if split not in setup.shards.splits:
         return None
     encoded = encode_split(network, setup.shards, split, setup.loader_options, loop.ranks)
     if encoded is None:
         return None
+    if split == "val" and setup.threshold_rule:
+        choose_threshold(network, setup.threshold_rule, encoded)
     scores, unseen = score(network, encoded, setup.reference), setup.unseen[split]
     scores.left_out, scores.training_images_known = unseen.left_out, unseen.certain
     if split == "val" and setup.config.train.tensorboard_extras and outputs is not None:

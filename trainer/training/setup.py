@@ -39,6 +39,7 @@ from conceptry.trainer.runs.trained import Unseen, without_trained
 from conceptry.trainer.training.engine import Engine
 from conceptry.trainer.training.idle import refuse_idle_keys
 from conceptry.trainer.training.loss import TrainingLoss
+from conceptry.trainer.training.threshold import require_both_classes
 from conceptry.trainer.training.transfer import start_from
 from conceptry.utils.errors import UserError
 
@@ -68,6 +69,19 @@ class RunSetup:
     def reference(self) -> Reference:
         task = self.network_config.task
         return Reference(task, training_annotations(self.annotated, task), "train")
+
+    @property
+    def threshold_rule(self) -> str | None:
+        """How validation chooses the threshold, if it does."""
+        rule = self.config.train.threshold
+        return rule if isinstance(rule, str) and self.network_config.threshold else None
+
+    @property
+    def watched_metric(self) -> str:
+        """Under a chosen threshold, plain accuracy would favour weights that give up the rare class."""
+        if (monitor := self.config.train.monitor) not in ("auto", "last"):
+            return str(monitor)
+        return "balanced_accuracy" if self.threshold_rule else "task_accuracy"
 
     @property
     def scheduled_steps(self) -> int:
@@ -122,9 +136,12 @@ def set_up_run(config: Config, ranks: Ranks) -> RunSetup:
         pin_memory=on_gpu,
         decode_device=ranks.device if config.data.gpu_decode else None,
     )
-    return RunSetup(
+    setup = RunSetup(
         config, shards, network_config, loader_options, steps_per_epoch(count, train.batch_size), annotated
     )
+    if setup.threshold_rule:
+        require_both_classes(setup.threshold_rule, network_config.task, shards.split("val"))
+    return setup
 
 
 def _check_model_size(network_config: NetworkConfig) -> None:
