@@ -11,6 +11,7 @@ from PIL import Image
 
 from conceptry.shards.format.index import Index, Names
 from conceptry.shards.format.manifest import MANIFEST_NAME, Manifest
+from conceptry.shards.format.migrations import with_levels
 from conceptry.shards.format.source import UNLABELLED
 from conceptry.shards.images.pixels import for_display, load_image
 from conceptry.shards.loading.store import REMEDY, LocalStore, Span, Store
@@ -107,7 +108,8 @@ class ShardSet:
                 f"There are no shards at {self.location}: it has no {MANIFEST_NAME}. Check the path, make "
                 "them with `conceptry shard`, or repeat the command that was making them if it was stopped."
             )
-        self.manifest = Manifest.from_bytes(data, self._store.where(MANIFEST_NAME))
+        manifest = Manifest.from_bytes(data, self._store.where(MANIFEST_NAME))
+        self.manifest = with_levels(manifest, lambda file: Index.from_bytes(self._store.read_file(file)))
         self.splits = tuple(self.manifest.splits)
         self._splits: dict[str, Split] = {}
 

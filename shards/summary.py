@@ -31,6 +31,7 @@ def summarise(shards: ShardSet) -> dict[str, Any]:
         "model_labelled_by": manifest.labelled_by(manifest.concepts),
         "annotator": manifest.annotator and manifest.annotator.model_dump(),
         "classes": list(manifest.classes),
+        "ordinal": manifest.ordinal,
         "class_counts": {
             name: np.bincount(
                 split.labels[split.labels != UNLABELLED], minlength=len(manifest.classes)
@@ -67,6 +68,7 @@ def _attribute_summary(
         "kind": attribute.kind,
         "values": dict(zip(attribute.values, shares, strict=False)),
         **{key: statistics[first][key] for key in ("positive_rate", "mean") if not attribute.values},
+        **({"levels": statistics[first]["levels"]} if attribute.kind == "graded" else {}),
         "unknown_rates": {split: float(rates[first]) for split, rates in unknown.items()},
     }
 
@@ -99,6 +101,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         "Source": summary["source"],
         "Concepts": (by := summary["model_labelled_by"]) and f"model-labelled, by {by}",
         "Splits": ", ".join(f"{name} {count:,}" for name, count in splits.items()),
+        "Ordered classes": summary["ordinal"] and " < ".join(summary["classes"]),
         "Unknown concept cells": ", ".join(
             f"{name} {figure(rate, '.1%')}" for name, rate in summary["unknown_rates"].items()
         ),
@@ -128,7 +131,8 @@ def print_summary(summary: dict[str, Any]) -> None:
     for row in summary["attributes"]:
         figures = [figure(row.get("positive_rate"), ".1%"), figure(row.get("mean"), ".3g")]
         unknown = "/".join(f"{100 * rate:.3g}" for rate in row["unknown_rates"].values())
-        concepts.add_row(row["name"], row["kind"], *figures, unknown)
+        grades = f", {levels[0]:g} to {levels[-1]:g}" if (levels := row.get("levels")) else ""
+        concepts.add_row(row["name"], row["kind"] + grades, *figures, unknown)
     console.print("", classes, *("", concepts) * bool(summary["attributes"]))
     if summary["annotator"]:
         print_annotation(Annotator.model_validate(summary["annotator"]))

@@ -14,7 +14,7 @@ from conceptry.utils.errors import DamagedFile, UserError
 from conceptry.utils.files import check_version
 from conceptry.utils.frozen import Frozen
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 SPLITS = ("train", "val", "test")
 OWN_FEATURES = "own embeddings"
@@ -97,6 +97,7 @@ class Manifest(Frozen):
     protocol: dict[str, JsonValue]
     concepts: tuple[Concept, ...]
     classes: tuple[str, ...]
+    ordinal: bool = False  # the classes rise in order
     splits: dict[str, SplitInfo]
     skipped: int = 0  # bad samples left out on request
     identical_images: int = 0  # samples whose image equals an earlier one's, under another name

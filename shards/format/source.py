@@ -1,13 +1,15 @@
 """What a data set's reader hands to the writer."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import JsonValue
+from pydantic import JsonValue, model_validator
 
 from conceptry.utils.frozen import Frozen
 
@@ -17,16 +19,61 @@ ImageRef = ImageData | Callable[[], ImageData]
 
 UNLABELLED = -1  # in an index and in a batch
 MOST_CONCEPTS, MOST_CLASSES = 50_000, 100_000
+_MOST_LEVELS = 101
 # Classes that are all among these words are stored as 0 and 1. Beside any other word they stay as they are.
 TRUTHS = {"0": "0", "no": "0", "false": "0", "1": "1", "yes": "1", "true": "1"}
 
 
 class Concept(Frozen):
-    """One column of the concept labels."""
+    """One column of the concept labels.
+
+    Attributes:
+        name: Unique among the concepts. `shape::round` is the value `round` of the group `shape`.
+        group: Concepts of one group are corrected together. A lone concept's group is its name.
+        kind: `binary`, which may have soft labels, `graded` or `continuous`.
+        levels: A graded concept's grades, from the lowest. If they are left out, `write_shards` takes them
+            from the samples.
+    """
 
     name: str
-    group: str  # concepts of one group are corrected together; a lone concept's group is its name
-    kind: Literal["binary", "graded", "continuous"] = "binary"  # a binary concept may have soft labels
+    group: str
+    kind: Literal["binary", "graded", "continuous"] = "binary"
+    levels: tuple[int | float, ...] | None = None
+
+    @model_validator(mode="after")
+    def _levels_rise(self) -> Self:
+        if self.levels is None:
+            return self
+        if self.kind != "graded":
+            raise ValueError("only a graded concept has levels")
+        if not self.levels or any(low >= high for low, high in pairwise(self.levels)):
+            raise ValueError("levels must rise from the lowest grade to the highest")
+        return self
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """Equal for the same concept in other data, which may show other grades of it."""
+        return self.name, self.group, self.kind
+
+    def covering(self, values: NDArray[np.float32]) -> Self:
+        """With levels that reach over `values`, in which NaN is unknown. Those that it has stay."""
+        if self.kind != "graded" or not len(known := np.unique(values[np.isfinite(values)])):
+            return self
+        levels = self.levels or ()
+        if levels and np.float32(levels[0]) <= known[0] and known[-1] <= np.float32(levels[-1]):
+            return self
+        return self.model_copy(update={"levels": _scale({*levels, *map(float, known.astype(str))})})
+
+
+def _scale(grades: set[float]) -> tuple[int | float, ...]:
+    """The grades, and the whole numbers among them that no sample happens to have. Of very many, the ends."""
+    lowest, highest = min(grades), max(grades)
+    if highest - lowest < _MOST_LEVELS:
+        whole = set(range(math.ceil(lowest), math.floor(highest) + 1))
+        grades = grades | whole if len(grades | whole) <= _MOST_LEVELS else whole | {lowest, highest}
+    elif len(grades) > _MOST_LEVELS:
+        grades = {lowest, highest}
+    return tuple(grade if grade % 1 else int(grade) for grade in sorted(grades))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +103,4 @@ class Source:
     problems: Sequence[str] = ()  # rows left out of `samples`; the writer reports them with bad images
     # Splits that were drawn out of training. The writer moves identical images among them, to be together.
     drawn_splits: Sequence[str] = ()
+    ordinal: bool = False  # `classes` rise in order, as grades of a disease do

@@ -83,7 +83,9 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
             )
         entries.append(entry)
     columns = _merged_concepts(stored, table, given, row_of, options)
-    source = assemble(manifest.source, entries, columns, options, problems, manifest.classes)
+    source = assemble(
+        manifest.source, entries, columns, options, problems, manifest.classes, known_ordinal=manifest.ordinal
+    )
     changes = Changes(shards, source)
     written = "split" in map(name_key, options.rename.values()) or any(
         part.find("split") is not None for part in tables
@@ -102,9 +104,8 @@ def derived(manifest: Manifest, source: Source, **changes: Any) -> EncodedSource
     """`source` has the payloads of `manifest`'s shards."""
     protocol = manifest.protocol | {"relabelled_from": manifest.fingerprint}
     kept = {key: getattr(manifest, key) for key in ("max_side", "pixel_range", "float_pixels", "annotator")}
-    return EncodedSource(
-        **vars(replace(source, protocol=protocol)), features=manifest.features, inherited=kept | changes
-    )
+    source = replace(source, protocol=protocol, ordinal=source.ordinal or manifest.ordinal)
+    return EncodedSource(**vars(source), features=manifest.features, inherited=kept | changes)
 
 
 def read_concept_table(stored: Split, path: Path, encoding: str | None = None) -> ConceptColumns:
@@ -194,7 +195,9 @@ def _merged_concepts(
         _overwrite(columns, stored, table, new, row_of)
     if not columns:
         raise UserError("No concept would be left. Drop fewer.")
-    return ConceptColumns(list(columns), np.stack(list(columns.values()), 1).astype(np.float32), {})
+    values = np.stack(list(columns.values()), 1).astype(np.float32)
+    concepts = [concept.covering(column) for concept, column in zip(columns, values.T, strict=True)]
+    return ConceptColumns(concepts, values, {})
 
 
 def _overwrite(

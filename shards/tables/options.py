@@ -21,6 +21,13 @@ Subfolders = Annotated[
     Literal["class", "group", "ignore"] | None,
     Option(help="What the inner folders are: classes, groups such as patients, or nothing."),
 ]
+Ordinal = Annotated[
+    bool, Option("--ordinal", help="The classes are ordered, as grades are, by the numbers in their names.")
+]
+ClassOrder = Annotated[
+    str | None,
+    Option(metavar="A,B,C", help="The classes are ordered, and these are their names from the lowest."),
+]
 DrawnVal = Annotated[
     float | None, Option(min=0, max=1, help="Share to hold out for validation; 0.1 if the data has none.")
 ]
@@ -49,6 +56,8 @@ class TableOptions:
     keep: Annotated[
         Sequence[str], Option(metavar="COLUMN", help="Store it, but not as a concept. May be repeated.")
     ] = ()
+    ordinal: Ordinal = False
+    class_order: ClassOrder = None
     split: WholeSplit = None
     split_names: SplitNames = None
     subfolders: Subfolders = None

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from conceptry.shards.format.manifest import SPLITS
-from conceptry.shards.format.source import MOST_CLASSES, MOST_CONCEPTS, Sample, Source
+from conceptry.shards.format.source import MOST_CLASSES, MOST_CONCEPTS, Concept, Sample, Source
 from conceptry.utils.errors import UserError
 
 
@@ -35,7 +35,7 @@ def screen(source: Source) -> tuple[list[Sample], list[str]]:
 
 def _bad_labels(source: Source, samples: Sequence[Sample]) -> Iterator[tuple[int, str]]:
     width = len(source.concepts)
-    values = np.zeros((len(samples), width), np.float32)
+    values = np.full((len(samples), width), np.nan, np.float32)
     for at, sample in enumerate(samples):
         if sample.split not in SPLITS:
             yield at, f"is in the split '{sample.split}', which is none of {', '.join(SPLITS)}"
@@ -45,10 +45,15 @@ def _bad_labels(source: Source, samples: Sequence[Sample]) -> Iterator[tuple[int
             yield at, f"has {np.size(sample.concepts)} concept values instead of {width}"
         else:
             values[at] = sample.concepts
-    binary = np.array([concept.kind == "binary" for concept in source.concepts], bool)
-    for at, column in np.argwhere(np.isinf(values) | (binary & ((values < 0) | (values > 1)))).tolist():
+    lowest, highest = np.array([_range(concept) for concept in source.concepts], np.float32).reshape(-1, 2).T
+    for at, column in np.argwhere(np.isinf(values) | (values < lowest) | (values > highest)).tolist():
         concept = source.concepts[column]
         yield at, f"has the value {values[at, column]:g} for the {concept.kind} concept '{concept.name}'"
+
+
+def _range(concept: Concept) -> tuple[float, float]:
+    levels = (0, 1) if concept.kind == "binary" else concept.levels or (-np.inf, np.inf)
+    return levels[0], levels[-1]
 
 
 def _repeated_names(samples: Sequence[Sample]) -> Iterator[tuple[int, str]]:

@@ -18,7 +18,7 @@ from conceptry.shards.format.manifest import (
     Manifest,
     fingerprint_of,
 )
-from conceptry.shards.format.source import Sample, Source
+from conceptry.shards.format.source import Concept, Sample, Source
 from conceptry.shards.images.depth import DepthCheck
 from conceptry.shards.images.pixels import Range
 from conceptry.shards.writing.encoded import EncodedSource, encode_samples
@@ -115,8 +115,7 @@ def write_shards(
 def _claim(folder: OutputFolder, source: Source, seed: int) -> Manifest | None:
     """Refuses, before any work, a folder that plainly holds something else. Gives its manifest, if any."""
     earlier = folder.finished()
-    expected = (not getattr(source, "features", None), tuple(source.classes), tuple(source.concepts), seed)
-    if earlier and (not earlier.features, earlier.classes, earlier.concepts, earlier.seed) != expected:
+    if earlier and (_outline(earlier), earlier.seed) != (_outline(source), seed):
         raise _other_data(folder)
     if (folder.partial / RECIPE_NAME).exists():
         raise _other_data(folder)
@@ -125,10 +124,15 @@ def _claim(folder: OutputFolder, source: Source, seed: int) -> Manifest | None:
     return earlier
 
 
+def _outline(data: Source | Manifest) -> tuple[object, ...]:
+    concepts = [concept.identity for concept in data.concepts]
+    return not getattr(data, "features", None), list(data.classes), concepts
+
+
 def _manifest(source: Source, splits: dict[str, SplitWriter], **settings: Any) -> Manifest:
     infos = {name: split.finish() for name, split in splits.items()}
     content: dict[str, Any] = {
-        "concepts": [concept.model_dump() for concept in source.concepts],
+        "concepts": [concept.model_dump(include={"name", "group", "kind"}) for concept in source.concepts],
         "classes": list(source.classes),
         "samples": {name: split.content.hexdigest() for name, split in splits.items()},
         "shards": {name: [shard.count for shard in info.shards] for name, info in infos.items()},
@@ -146,14 +150,22 @@ def _manifest(source: Source, splits: dict[str, SplitWriter], **settings: Any) -
     return Manifest(
         source=source.name,
         protocol=source.protocol,
-        concepts=tuple(source.concepts),
+        concepts=_with_levels(source.concepts, splits),
         classes=tuple(source.classes),
+        ordinal=source.ordinal,
         splits=infos,
         identical_images=sum(info.count for info in infos.values()) - len(seen),
         identical_across_splits=across,
         fingerprint=fingerprint_of(content),
         **settings,
     )
+
+
+def _with_levels(concepts: Sequence[Concept], splits: dict[str, SplitWriter]) -> tuple[Concept, ...]:
+    if all(concept.kind != "graded" for concept in concepts):
+        return tuple(concepts)
+    values = np.array([sample.concepts for split in splits.values() for sample in split.samples], np.float32)
+    return tuple(concept.covering(column) for concept, column in zip(concepts, values.T, strict=True))
 
 
 def _measured(features: FeatureInfo, splits: dict[str, SplitWriter]) -> FeatureInfo:

@@ -17,8 +17,10 @@ from conceptry.shards.sources.benchmarks.protocols import (
     ValFraction,
 )
 from conceptry.shards.tables.options import (
+    ClassOrder,
     DrawnTest,
     DrawnVal,
+    Ordinal,
     SplitNames,
     Subfolders,
     TableOptions,
@@ -108,6 +110,21 @@ def chexpert(path: Download, protocol: ChexpertProtocol, output: ShardOutput) ->
 
 
 @source_command
+def nih(
+    path: Download, output: ShardOutput, val_fraction: ValFraction = 0.1, test_fraction: DrawnTest = None
+) -> None:
+    """NIH's ChestX-ray14: finding or none, from 14 findings, split by patient.
+
+    Example: conceptry shard nih CXR8/ --max-side 512 --out data/nih
+    """
+    from conceptry.shards.sources.benchmarks.nih import read_nih
+
+    options = TableOptions(val_fraction=val_fraction, test_fraction=test_fraction, seed=output.seed)
+    with output.unpacked(path) as root, ExitStack() as stack:
+        output.write(read_nih(root, options, lambda archive: stack.enter_context(output.unpacked(archive))))
+
+
+@source_command
 def celeba(path: Download, protocol: CelebaProtocol, output: ShardOutput) -> None:
     """CelebA with CEM's task: 8 attributes make the label, and 6 of them are the concepts."""
     from conceptry.shards.sources.benchmarks.celeba import read_celeba
@@ -122,11 +139,14 @@ def oai(
     output: ShardOutput,
     concepts: Annotated[Literal["graded", "one-hot"], Option(help="10 grades, or 40 binary.")] = "graded",
 ) -> None:
-    """OAI knee radiographs, with ten graded concepts and float pixels."""
+    """OAI knee radiographs, with ten graded concepts and ordered classes.
+
+    PATH holds grade folders and the OAI's table of readings, kxr_sq_bu00.txt; or Pierson et al.'s arrays.
+    """
     from conceptry.shards.sources.benchmarks.oai import read_oai
 
     with output.unpacked(path) as root:
-        output.write(read_oai(root, one_hot=concepts == "one-hot"))
+        output.write(read_oai(root, one_hot=concepts == "one-hot", seed=output.seed))
 
 
 @source_command
@@ -147,6 +167,8 @@ def folders(
     split: WholeSplit = None,
     split_names: SplitNames = None,
     subfolders: Subfolders = None,
+    ordinal: Ordinal = False,
+    class_order: ClassOrder = None,
 ) -> None:
     """Your own images as CLASS/ or SPLIT/CLASS/, with no concepts. `conceptry annotate` adds them."""
     from conceptry.shards.sources.folders import read_folders
@@ -158,6 +180,8 @@ def folders(
         split=split,
         split_names=split_names,
         subfolders=subfolders,
+        ordinal=ordinal,
+        class_order=class_order,
     )
     with output.unpacked(path) as root:
         output.write(read_folders(root, options))

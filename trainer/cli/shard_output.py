@@ -61,6 +61,8 @@ class ShardOutput:
         by_kind = Counter(concept.kind for concept in concepts)
         kinds = ", ".join(f"{count} {kind}" for kind, count in by_kind.items()) or "none"
         print(f"Wrote {self.out}. Samples: {splits}. Classes: {len(manifest.classes)}. Concepts: {kinds}.")
+        if manifest.ordinal:
+            print(f"The classes are ordered: {' < '.join(manifest.classes)}.")
         if unlabelled := sum(sample.label is None for sample in source.samples):
             print(f"{unlabelled:,} samples have no label. They train the concepts alone, and are not scored.")
         if source.name in ("table", "webdataset", "folders"):

@@ -48,8 +48,9 @@ def start_from(run: str, config: NetworkConfig) -> Network:
             before.model.name,
         )
         return network
+    learnt = set(_identities(before.task))
     news = {
-        "concepts": [concept.name for concept in config.task.concepts if concept not in before.task.concepts],
+        "concepts": [concept.name for concept in config.task.concepts if concept.identity not in learnt],
         "classes": [name for name in config.task.classes if name not in before.task.classes],
         "layers": _copy_by_name(trained, network),
     }
@@ -60,6 +61,10 @@ def start_from(run: str, config: NetworkConfig) -> Network:
     ]
     log.info("Starting from %s.%s", run, "".join(said) or " Nothing is new.")
     return network
+
+
+def _identities(task: Task) -> list[tuple[str, str, str]]:
+    return [concept.identity for concept in task.concepts]
 
 
 def _model_kind(network: Network) -> tuple[str, str]:
@@ -83,7 +88,7 @@ def _copy_by_name(trained: Network, network: Network) -> list[str]:
     """Returns the tensors that stay new, because the config has changed their shape."""
     old_tensors, old_task, old_layouts = trained.model.state_dict(), trained.config.task, _layouts(trained)
     model, task, layouts = network.model, network.config.task, _layouts(network)
-    same_task = (old_task.concepts, old_task.classes) == (task.concepts, task.classes)
+    same_task = (_identities(old_task), old_task.classes) == (_identities(task), task.classes)
     targets, refitted, fresh = model.state_dict(), model.sized_by_annotations, []
     if same_task and refitted:
         model.load_state_dict({name: old_tensors[name] for name in refitted}, strict=False)
@@ -143,7 +148,7 @@ def _layouts(network: Network) -> dict[str, list[Layout]]:
 def _entries(layout: Layout, task: Task, blocks: int) -> dict[Hashable, int]:
     """Each entry's position: first the concepts', in `blocks` that each list them all; then the classes'."""
     entries: list[Hashable] = [
-        (block, concept, index)
+        (block, concept.identity, index)
         for block in range(blocks)
         for concept in task.concepts
         for index in range(layout.per_concept // blocks)

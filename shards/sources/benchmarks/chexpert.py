@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from conceptry.shards.format.source import Concept, Sample, Source
+from conceptry.shards.sources.benchmarks.patients import chest_columns
 from conceptry.shards.sources.benchmarks.protocols import ChexpertProtocol
 from conceptry.shards.sources.files.layout import entries, find
 from conceptry.shards.tables.concepts import VALUE_OF
@@ -60,10 +61,7 @@ def read_chexpert(root: Path, protocol: ChexpertProtocol) -> Source:
         name="chexpert",
         concepts=[Concept(name=name, group=name) for name in OBSERVATIONS],
         classes=["Finding", TARGET],
-        samples=[
-            replace(sample, split=split, columns={"group": _patient(sample)})
-            for sample, split in zip(samples, splits, strict=True)
-        ],
+        samples=[replace(sample, split=split) for sample, split in zip(samples, splits, strict=True)],
         protocol={
             "uncertain": protocol.uncertain,
             "blank": protocol.blank,
@@ -122,6 +120,7 @@ def _read_split(
 ) -> Iterator[Sample]:
     table = read_table(path, ["Path", TARGET, *OBSERVATIONS])
     paths, view = table.require("Path"), table.find("Frontal/Lateral")
+    facts = [table.find(name) for name in ("Sex", "Age", "AP/PA")]  # CheXlocalize's test table has none
     positions = [table.require(name) for name in (TARGET, *OBSERVATIONS)]
     values, _, unreadable = read_numbers(table, positions)
     blank, uncertain = np.isnan(values), values == -1
@@ -132,17 +131,17 @@ def _read_split(
     values[blank], values[uncertain] = VALUE_OF[protocol.blank], VALUE_OF[protocol.uncertain]
     for at, (origin, cells, _) in enumerate(table.rows):
         parts = cells[paths].replace("\\", "/").lower().split("/")[-3:]
-        name = "/".join(parts)
+        name, side = "/".join(parts), (view is not None and cells[view].lower()) or parts[-1]
         if at in faults:
             problems.append(faults[at])
         elif len(parts) < 3 or not _PATIENT.fullmatch(parts[0]):
             problems.append(f"{origin}: '{cells[paths]}' does not end in patientN/studyN/FILE")
-        elif not protocol.frontal_only or "frontal" in (
-            (view is not None and cells[view].lower()) or parts[2]
-        ):
-            yield Sample(
-                name, folders.holding(parts[0], path) / name, int(labels[at]), values[at, 1:], split, origin
-            )
+        elif "frontal" in side or not protocol.frontal_only:
+            sex, age, projection = ("" if fact is None else cells[fact] for fact in facts)
+            columns = chest_columns(parts[0], sex, age, "lateral" if "lateral" in side else projection)
+            columns["plane"] = "lateral" if "lateral" in side else "frontal"
+            image = folders.holding(parts[0], path) / name
+            yield Sample(name, image, int(labels[at]), values[at, 1:], split, origin, columns)
 
 
 def _patient(sample: Sample) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from conceptry.shards.format.source import Sample, Source
+from conceptry.shards.sources.labels.class_order import in_evident_order, in_given_order
 from conceptry.shards.sources.labels.classes import class_names
 from conceptry.shards.sources.labels.columns import plain_name
 from conceptry.shards.sources.labels.entries import Entry
@@ -35,8 +36,11 @@ def assemble(
     problems: list[str],
     known_classes: Sequence[str] = (),
     places: Sequence[Path] = (),
+    *,
+    known_ordinal: bool = False,
 ) -> Source:
-    """`known_classes` keep their spelling and their order. The names of `places` may tell of splits."""
+    """`known_classes` keep their spelling, and their order unless the options ask for another. With
+    `known_ordinal`, that order rises. The names of `places` may tell of splits."""
     entries = with_named_splits(list(entries), options, places)
     unlabelled = _missing(entries, "label", options, known_classes)
     ungrouped = _missing(entries, "group", options)
@@ -56,6 +60,11 @@ def assemble(
         raise UserError(f"No sample has a label; the first is {kept[0].origin}. Fill in the column 'label'.")
     classes = [name for name in known_classes if name in present]
     classes += sorted(present - set(classes), key=natural_order)
+    ordinal = known_ordinal or options.ordinal or options.class_order is not None
+    if options.class_order is not None:
+        classes = in_given_order(classes, options.class_order)
+    elif ordinal and not (known_ordinal and present <= set(known_classes)):
+        classes = in_evident_order(classes)
     label_of = {name: label for label, name in enumerate(classes)}
     shares = shares_to_draw({entry.split for entry in kept if entry.split}, options)
     kept = with_groups(kept, options, drawing=any(shares.values()))
@@ -82,7 +91,8 @@ def assemble(
         "minus_one": options.minus_one,
         "blank": options.blank or "unknown",
     }
-    return Source(kind, columns.concepts, classes, samples, protocol, problems, drawn_splits(**shares))
+    drawn = drawn_splits(**shares)
+    return Source(kind, columns.concepts, classes, samples, protocol, problems, drawn, ordinal)
 
 
 def _missing(

@@ -318,7 +318,7 @@ def test_correcting_one_row_changes_nothing_else(root, change):
         ],
     )
     after = read_relabelled(shards, [table], DEFAULT)
-    assert after.concepts == list(source.concepts)
+    assert after.concepts == list(shards.manifest.concepts)
     assert ["0 samples have the name 'other/04.jpg'" in problem for problem in after.problems] == [True]
     expected = {sample.name[-6:]: (sample.split, sample.concepts.tolist()) for sample in source.samples}
     expected["03.jpg"] = (expected["03.jpg"][0], [1, 0, 0, 0, 3])

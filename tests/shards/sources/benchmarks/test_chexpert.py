@@ -129,3 +129,11 @@ def test_two_releases_in_one_folder_are_not_guessed_between(tmp_path):
 def test_a_missing_observation_is_named(tmp_path):
     with pytest.raises(UserError, match="no column 'Support Devices'"):
         read_chexpert(chexpert_tree(tmp_path, columns=CHEXPERT_HEADER[:-1]), DEFAULT)
+
+
+def test_sex_age_and_view_are_kept_as_nih_spells_them(tmp_path):
+    edit(chexpert_tree(tmp_path, "") / "train.csv", "Unknown", "Female")
+    first, second = read_chexpert(tmp_path, DEFAULT).samples[:2]
+    both = {"group": "patient00001", "age": "60"}
+    assert first.columns == both | {"sex": "female", "view": "ap", "plane": "frontal"}
+    assert second.columns == both | {"sex": "", "view": "lateral", "plane": "lateral"}
