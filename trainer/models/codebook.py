@@ -18,6 +18,7 @@ from conceptry.trainer.parts.contract import (
     BookTables,
     ConceptModel,
     Encoding,
+    HeadMixture,
     Intervention,
     Output,
     SparseHeadConfig,
@@ -255,14 +256,22 @@ class Codebook(ConceptModel):
         ), classes
 
     def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
-        space, concepts = self.concepts, self._independent(encoding.concept_logits)
-        mask = torch.zeros_like(concepts.means, dtype=torch.bool)
-        if intervention is not None:
-            mask = space.touched(intervention.mask)
-            concepts = concepts.given(mask, self.activations(encoding.concept_logits, intervention), MISMATCH)
+        space, (concepts, mask) = self.concepts, self._corrected(encoding.concept_logits, intervention)
         scores = self._scores(concepts)
         marginals = concepts.means.where(mask | space.continuous, _mean(scores, self.book, concepts.means))
         return Output(self._mixture(scores, concepts.means, mask, encoding.side), space.to_data(marginals))
+
+    def head_mixture(self, encoding: Encoding, intervention: Intervention | None) -> HeadMixture:
+        concepts, mask = self._corrected(encoding.concept_logits, intervention)
+        weights, agreeing = self._scores(concepts).softmax(1), self._agreeing(concepts.means, mask)
+        best, overwritten = self._overwritten(weights, agreeing, concepts.means, mask)
+        inside = concepts.means[:, None].where(self.concepts.continuous, self.book)
+        return HeadMixture(
+            torch.cat([weights[:, :-1] * agreeing, best], 1),
+            torch.cat([inside, overwritten], 1),
+            self.fitted_head.weight,
+            self.fitted_head.bias + self._offsets(encoding.side),
+        )
 
     def marginal_logits(self, logits: Tensor) -> Tensor:
         space, concepts = self.concepts, self._independent(logits)
@@ -328,6 +337,14 @@ class Codebook(ConceptModel):
             (space.scale if self.log_precision is None else self.log_precision.exp()).expand_as(logits),
         )
 
+    def _corrected(self, logits: Tensor, intervention: Intervention | None) -> tuple[Independent, Tensor]:
+        """Also gives the mask of the concepts that are now sure."""
+        concepts = self._independent(logits)
+        if intervention is None:
+            return concepts, torch.zeros_like(concepts.means, dtype=torch.bool)
+        mask = self.concepts.touched(intervention.mask)
+        return concepts.given(mask, self.activations(logits, intervention), MISMATCH), mask
+
     def _scores(self, concepts: Independent) -> Tensor:
         """(B, V + 1). The independent vectors outside the book have a total probability of 1."""
         inside = concepts.of_book(self.book) + self.biases
@@ -344,18 +361,24 @@ class Codebook(ConceptModel):
     def _mixture(self, scores: Tensor, means: Tensor, mask: Tensor, side: Tensor) -> Tensor:
         """Log-probabilities of the label, with `means` fixed under `mask`."""
         space, weights, offsets = self.concepts, scores.softmax(1), self._offsets(side)
-        agreeing = functional.pad(self._agreeing(means, mask), (0, 1))
+        agreeing = self._agreeing(means, mask)
         # An offset multiplies the head's answers, so two products sum over all the vectors that agree.
         factors = (offsets + functional.linear(means * space.continuous, self.fitted_head.weight)).softmax(1)
-        shares = (weights * agreeing)[:, :-1] / (factors @ self.answers.T).clamp(min=1e-15)
+        shares = weights[:, :-1] * agreeing / (factors @ self.answers.T).clamp(min=1e-15)
         labels = factors * (shares @ self.answers)
-        # The likeliest others are overwritten one by one. Outside the book, the likeliest stands for all.
-        best, places = weights.masked_fill(agreeing, 0).topk(self.candidates, 1)
-        inside = functional.pad(self.book, (0, 0, 0, 1))[places]
-        vectors = inside.where(places[:, :, None] < len(self.book), space.rounded(means)[:, None])
-        vectors = means[:, None].where((mask | space.continuous)[:, None], vectors)
+        best, vectors = self._overwritten(weights, agreeing, means, mask)
         others = (self.fitted_head(vectors) + offsets[:, None]).softmax(2)
         return (labels + (best[:, None] @ others)[:, 0]).clamp(min=1e-30).log().log_softmax(1)
+
+    def _overwritten(
+        self, weights: Tensor, agreeing: Tensor, means: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The weights of the likeliest vectors that do not agree, and those vectors with the corrections
+        written in. Outside the book, the likeliest stands for all."""
+        best, places = weights.masked_fill(functional.pad(agreeing, (0, 1)), 0).topk(self.candidates, 1)
+        inside = functional.pad(self.book, (0, 0, 0, 1))[places]
+        vectors = inside.where(places[:, :, None] < len(self.book), self.concepts.rounded(means)[:, None])
+        return best, means[:, None].where((mask | self.concepts.continuous)[:, None], vectors)
 
     def _offsets(self, side: Tensor) -> Tensor:
         classes = len(self.fitted_head.bias)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from conceptry.trainer.models.logitcbm import LogitCBM, LogitCBMConfig
-from conceptry.trainer.parts.contract import Encoding, Intervention, Output
+from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, Output
 from conceptry.trainer.parts.idle import Conditions, Idle
 from conceptry.trainer.parts.task import Task
 
@@ -53,3 +53,6 @@ class HybridCBM(LogitCBM):
         if not self.reads_logits:
             logits = self.head(self.activations(encoding.concept_logits, intervention))
         return Output(logits + self.extra["head"](encoding.side), concepts)
+
+    def logits_for(self, values: Tensor) -> Tensor:
+        return super().logits_for(values) if self.reads_logits else ConceptModel.logits_for(self, values)

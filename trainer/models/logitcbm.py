@@ -50,9 +50,14 @@ class LogitCBM(ConceptModel):
     def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
         logits, activations = encoding.concept_logits, self.activations(encoding.concept_logits, intervention)
         if intervention is not None:
-            written = self.ends[0].lerp(self.ends[1], activations).where(self.concepts.binary, activations)
-            logits = written.where(self.concepts.touched(intervention.mask), logits)
+            logits = self._written(activations).where(self.concepts.touched(intervention.mask), logits)
         return Output(self.head(logits), self.concepts.to_data(activations))
+
+    def logits_for(self, values: Tensor) -> Tensor:
+        return self._written(self.concepts.from_data(values))
+
+    def _written(self, activations: Tensor) -> Tensor:
+        return self.ends[0].lerp(self.ends[1], activations).where(self.concepts.binary, activations)
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         encoding = self.encode(batch.inputs)

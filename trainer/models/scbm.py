@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from conceptry.shards.loading.batch import Batch
-from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
+from conceptry.trainer.parts.contract import (
+    ConceptModel,
+    Encoding,
+    HeadMixture,
+    Intervention,
+    ModelConfig,
+    Output,
+    Step,
+)
 from conceptry.trainer.parts.layers import MOST_UNITS, mlp
 from conceptry.trainer.parts.task import Task
 
@@ -69,6 +77,17 @@ class SCBM(ConceptModel):
         return Encoding(self.concept_layer(features), side)
 
     def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
+        draws, activations = self._draws(encoding, intervention)
+        labels = self.head(draws).log_softmax(2).logsumexp(0) - math.log(len(self.normal))
+        return Output(labels, self.concepts.to_data(activations))
+
+    def head_mixture(self, encoding: Encoding, intervention: Intervention | None) -> HeadMixture:
+        draws = self._draws(encoding, intervention)[0].transpose(0, 1)
+        weights = draws.new_full(draws.shape[:2], 1 / len(self.normal))
+        return HeadMixture(weights, draws, self.head.weight, self.head.bias.expand(len(draws), -1))
+
+    def _draws(self, encoding: Encoding, intervention: Intervention | None) -> tuple[Tensor, Tensor]:
+        """In a head's units: the (M, B, K) hard vectors that it reads, and the (B, K) concepts."""
         space, mean, factor = self.concepts, encoding.concept_logits, self.cholesky(encoding.side)
         logits = mean + _times(factor, self.normal.expand(-1, *mean.shape))
         mask, given = torch.zeros_like(mean, dtype=torch.bool), mean
@@ -85,8 +104,7 @@ class SCBM(ConceptModel):
             logits, mean = (draws + _times(gain, (target - draws) * mask) for draws in (logits, mean[None]))
             mean = mean[0]
         hard = space.hardened(space.activate(logits + self._noise(self.uniform)))
-        labels = self.head(given.where(mask, hard)).log_softmax(2).logsumexp(0) - math.log(len(self.normal))
-        return Output(labels, space.to_data(given.where(mask, space.activate(mean))))
+        return given.where(mask, hard), given.where(mask, space.activate(mean))
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         space, (mean, side), draw = self.concepts, self.encode(batch.inputs), step.global_batch.draw

@@ -49,6 +49,15 @@ class BookTables(NamedTuple):
     of_samples: dict[str, Tensor]  # each (B, ...)
 
 
+class HeadMixture(NamedTuple):
+    """A label whose probabilities are a weighted mean of one linear head's, on M vectors of concepts."""
+
+    weights: Tensor  # (B, M)
+    activations: Tensor  # (B, M, K) in a head's units
+    slopes: Tensor  # (classes, K)
+    offsets: Tensor  # (B, classes) the head's bias, and what the side channel adds
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """What the loop tells a model about the current training step."""
@@ -175,6 +184,16 @@ class ConceptModel(nn.Module, ABC):
     def concept_head(self) -> nn.Linear | FittedHead | None:
         """If concepts reach the label through this linear map alone, the audit counts its weights."""
         return None
+
+    def head_mixture(self, encoding: Encoding, intervention: Intervention | None) -> HeadMixture | None:
+        """If `predict` averages a linear head over vectors of concepts, contributions follow that form."""
+        return None
+
+    def logits_for(self, values: Tensor) -> Tensor:
+        """The concept logits that stand for these values, which are in the data's units."""
+        space, shares = self.concepts, values.clamp(1e-7, 1 - 1e-7)
+        others = shares.log().where(space.binary, space.from_data(values))
+        return shares.logit().where(space.yes_or_no, others)
 
     def marginal_logits(self, logits: Tensor) -> Tensor:
         """Of each concept on its own, for a model whose concepts depend on each other."""
