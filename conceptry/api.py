@@ -38,6 +38,7 @@ def evaluate(
     split: str = "test",
     data: str | Path | None = None,
     *,
+    rename: Mapping[str, str] | None = None,
     by: str | Sequence[str] = (),
     samples: str | Path | None = None,
     corrupt: Sequence[float] = (),
@@ -50,7 +51,7 @@ def evaluate(
 
     columns = [by] if isinstance(by, str) else by
     file = None if samples is None else Path(samples)
-    extras = evaluation.Extras(columns, file, corrupt, impurity, overwrite=overwrite)
+    extras = evaluation.Extras(columns, file, corrupt, impurity, overwrite, rename or {})
     with trusting_code(trust_code):
         audit = evaluation.evaluate(run, split, None if data is None else str(data), extras=extras)
     return None if audit is None else audit.model_dump(mode="json")

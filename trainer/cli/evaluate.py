@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from conceptry.trainer.cli.options import Overwrite, TrustCode
 from conceptry.utils.console import print_json
+from conceptry.utils.errors import UserError
 from conceptry.utils.launch import Launch
 
 
@@ -16,6 +17,14 @@ def evaluate(
     data: Annotated[
         str | None,
         Option(metavar="DIR", help="Other shards, whose concepts and classes are matched by name."),
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        Option(
+            metavar="THEIRS=OURS",
+            help="The model's name for a concept or class of --data, such as 'Pleural Effusion=Effusion'. "
+            "May be repeated.",
+        ),
     ] = None,
     by: Annotated[
         list[str] | None,
@@ -40,7 +49,7 @@ def evaluate(
     from conceptry.trainer.evaluation import terminal
     from conceptry.trainer.network.trust import trusting_code
 
-    extras = evaluation.Extras(by or (), samples, corrupt or (), impurity, overwrite=overwrite)
+    extras = evaluation.Extras(by or (), samples, corrupt or (), impurity, overwrite, _renames(rename or []))
     with trusting_code(trust_code):
         audit = evaluation.evaluate(run, split, data, extras=extras)
     if audit is None:
@@ -49,6 +58,17 @@ def evaluate(
         print_json(audit.model_dump())
     else:
         terminal.print_audit(audit)
+
+
+def _renames(texts: list[str]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for text in texts:
+        theirs, _, ours = (part.strip() for part in text.rpartition("="))
+        if not theirs:
+            raise UserError(f"--rename takes THEIRS=OURS, such as 'Pleural Effusion=Effusion', not '{text}'.")
+        if renames.setdefault(theirs, ours) != ours:
+            raise UserError(f"--rename gives '{theirs}' two names. Keep one.")
+    return renames
 
 
 def report(

@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -21,10 +21,12 @@ from conceptry.trainer.evaluation.reference import Reference
 from conceptry.trainer.evaluation.results import AuditedData, RunAudit
 from conceptry.trainer.evaluation.scores import own_reference, predict_split
 from conceptry.trainer.migrations.audit import migrated_audit
+from conceptry.trainer.runs.alignment import Alignment
 from conceptry.trainer.runs.data import image_split, open_shards, require_same_scoring, training_annotations
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.trainer.runs.migrations.images import overlap_is_ruled_out
+from conceptry.trainer.runs.renaming import renamed
 from conceptry.trainer.runs.splits import as_scored, in_fold
 from conceptry.trainer.runs.trained import (
     Unseen,
@@ -50,6 +52,7 @@ class Extras:
     corrupt: Sequence[float] = ()  # levels of salt and pepper
     impurity: bool = False  # OIS and NIS
     overwrite: bool = False  # `samples`, even if it is not a file that conceptry wrote
+    rename: Mapping[str, str] = field(default_factory=dict)  # the model's names for those of other data
 
     def __post_init__(self) -> None:
         if wrong := [level for level in self.corrupt if not 0 <= level <= 1]:
@@ -94,6 +97,10 @@ def audit_run(
     if not _is_own(folder, shards.manifest.fingerprint):
         require_same_scale(network.config.pixel_scale, shards)
         require_same_scoring(task, shards)
+    elif extras.rename:
+        raise UserError("--rename is for other shards than the run's own. Name them with --data.")
+    shards = renamed(shards, task, extras.rename)
+    lacking, spare = Alignment.between(shards, task).unmatched(shards, task)
     values = {name: subgroup_values(shards.split(split), name) for name in extras.by}
     images = image_split(shards, split) if extras.corrupt else None
     workers = ranks.loader_workers(None, images=network.backbone is not None)
@@ -109,7 +116,11 @@ def audit_run(
     if (encoded := encode_split(network, shards, split, options, ranks)) is None:
         return None
     if split != "train" and "train" in shards.splits:
-        reference = Reference(task, training_annotations(_in_runs_fold(folder, data), task), "train")
+        reference = Reference(
+            task,
+            training_annotations(renamed(_in_runs_fold(folder, data), task, extras.rename), task),
+            "train",
+        )
     else:
         reference = own_reference(task, encoded)
     predictions = predict_split(network, encoded, reference)
@@ -126,6 +137,8 @@ def audit_run(
     )
     result.left_out, result.training_images_known = unseen.left_out, unseen.certain
     result.data.seen_in_training = unseen.left_out if unseen.certain else None
+    result.data.renamed = dict(extras.rename)
+    result.data.lacking_concepts, result.data.spare_concepts = lacking, spare
     result.subgroups = {name: subgroups(predictions, cells) for name, cells in values.items()}
     if images is not None:
         whole = network if network.backbone else load_whole_network(folder.path).to(ranks.device)
@@ -149,9 +162,10 @@ def _with_earlier_extras(result: RunAudit, earlier: Sequence[RunAudit]) -> RunAu
     """So that a report shows all that was ever asked of these weights."""
     merged = result.model_copy()
     for old in earlier:
-        if (old.split, old.data.fingerprint, old.samples) == (
+        if (old.split, old.data.fingerprint, old.data.renamed, old.samples) == (
             result.split,
             result.data.fingerprint,
+            result.data.renamed,
             result.samples,
         ):
             merged.subgroups, merged.corrupted = (

@@ -220,6 +220,22 @@ class AuditedData(BaseModel):
     features: str | None = None
     images_fingerprint: str | None = None
     seen_in_training: int | None = None  # how many were left out for that; None if it is unknown
+    renamed: dict[str, str] = {}  # the model's name for one of theirs
+    lacking_concepts: list[str] = []  # of the model; they count as unknown
+    spare_concepts: list[str] = []  # theirs that matched none, if any of the model's is lacking
+
+    @property
+    def lacking_sentence(self) -> str | None:
+        if not self.lacking_concepts:
+            return None
+        lacking, spare = (
+            ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+            for names in (self.lacking_concepts, self.spare_concepts)
+        )
+        return (
+            f"These data lack {len(self.lacking_concepts):,} of the model's concepts, which count as "
+            f"unknown, and are neither scored nor corrected: {lacking}."
+        ) + (f" If one of these is the same, pass --rename THEIRS=OURS: {spare}." if spare else "")
 
 
 class RunAudit(Audit):

@@ -66,6 +66,8 @@ def print_audit(audit: RunAudit) -> None:
         f"for one sample{scope}.\n"
     )
     _print_remarks(audit)
+    if audit.data.lacking_sentence:
+        print(audit.data.lacking_sentence)
     if head := audit.concept_head:
         Console().print(Text(head.sentence, "red" if head.control and not head.control.beaten else ""))
     print_verdict(audit.verdict)
