@@ -78,6 +78,7 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         categorical=tuple(name for name in exclusive if name not in divided),
         labelled_by=manifest.labelled_by(manifest.concepts[column] for column in columns),
         scoring_recipe=manifest.annotator and manifest.annotator.recipe,
+        ordered=manifest.ordinal,
     )
     threshold = None
     if task.positive is not None:
