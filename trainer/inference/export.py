@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from conceptry.trainer.backbones.backbone import TimmRecord
+from conceptry.trainer.inference.export_card import card_of, card_text
 from conceptry.trainer.inference.export_folder import (
     DESCRIPTION,
     FILES,
@@ -28,6 +29,7 @@ from conceptry.trainer.inference.resize import Resize
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import build_model
 from conceptry.trainer.parts.contract import Intervention, ModelConfig
+from conceptry.trainer.parts.ranges import ValueRange
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.trainer.runs.migrations.books import refuse_individuals
@@ -38,16 +40,31 @@ from conceptry.utils.files import json_text
 from conceptry.utils.locations import last_name, without_folders
 from conceptry.utils.outputs import Outputs, digest_of, sealed
 
+OUT_OF_RANGE = "A value that is set lies outside its concept's range: 0 to 1, or its levels in export.json."
+
 
 class _Program(nn.Module):
+    """Gives the classes' probabilities and the concepts; and under a threshold, the predicted class."""
+
+    zero_if_in_range: Tensor
+
     def __init__(self, network: Network, preprocess: nn.Module) -> None:
         super().__init__()
         self.network, self.preprocess = network, preprocess
+        self.range = ValueRange(network.config.task.concepts)
+        self.register_buffer("zero_if_in_range", torch.zeros(1))
 
-    def forward(self, pixels: Tensor, mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixels: Tensor, mask: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        refused = (mask & ~self.range.allows(values)).any(1)
+        torch._assert_async(~refused.any(), OUT_OF_RANGE)
+        # ONNX drops assertions, but it refuses an index past a tensor's end.
+        values = values + self.zero_if_in_range.index_select(0, refused.long())[:, None]
         encoding = self.network.encode(self.preprocess(pixels))
         output = self.network.predict(encoding, Intervention(mask, values))
-        return output.label_logits.softmax(1), output.concepts
+        answers = output.label_logits.softmax(1), self.range.clamped(output.concepts)
+        if self.network.config.threshold is None:
+            return answers
+        return *answers, self.network.decide(output.label_logits)
 
 
 def export(
@@ -62,18 +79,18 @@ def export(
     network = load_whole_network(run)
     refuse_individuals(source, network)
     config = _without_places(network)
+    card = card_of(source, config)
     with outputs.writing(obsolete=FILES):  # the other format's programs may hold another model
         digests = {}
-        files = _programs(network, form) | {
-            README: INSTRUCTIONS.render(config=config, onnx=form == "onnx").encode()
-        }
+        readme = INSTRUCTIONS.render(config=config, onnx=form == "onnx") + card_text(card, config)
+        files = _programs(network, form) | {README: readme.encode()}
         for name, content in files.items():
             outputs.write(name, content)
             digests[name] = digest_of(content)
         weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
         save_model(outputs.staged(WEIGHTS), config, weights, step=None)
         digests[WEIGHTS] = digest_of(outputs.staged(WEIGHTS))
-        outputs.write(DESCRIPTION, sealed(json_text(description_of(config, digests)).encode()))
+        outputs.write(DESCRIPTION, sealed(json_text(description_of(config, card, digests)).encode()))
     if source.path.is_dir():
         remember_export(source, out)
 
@@ -83,6 +100,7 @@ def _without_places(network: Network) -> NetworkConfig:
     config = network.config
     changes: dict[str, Any] = {
         "model": _options_without_places(network),
+        "source": config.source and last_name(config.source),
         "task": config.task.model_copy(update={"labelled_by": without_folders(config.task.labelled_by)}),
     }
     if backbone := config.backbone:
@@ -135,7 +153,7 @@ def _programs(network: Network, form: str) -> dict[str, bytes]:
         whole = (
             traced(nn.Identity(), prepared, batch) if config.features else traced(resize, images, any_size)
         )
-        return {ONNX: _as_onnx(whole, config.model.name)}
+        return {ONNX: _as_onnx(whole, config)}
     programs = {PROGRAM: traced(nn.Identity(), prepared, batch)}
     if not config.features:
         programs[PREPROCESSING] = torch.export.export(resize, (images,), dynamic_shapes=(any_size,))
@@ -145,7 +163,7 @@ def _programs(network: Network, form: str) -> dict[str, bytes]:
     return {name: file.getvalue() for name, file in files.items()}
 
 
-def _as_onnx(program: torch.export.ExportedProgram, model_name: str) -> bytes:
+def _as_onnx(program: torch.export.ExportedProgram, config: NetworkConfig) -> bytes:
     from onnxscript import opset18
 
     def log_sigmoid(values: Any) -> Any:
@@ -158,15 +176,21 @@ def _as_onnx(program: torch.export.ExportedProgram, model_name: str) -> bytes:
             converted = torch.onnx.export(
                 program,
                 input_names=["inputs", "mask", "values"],
-                output_names=["class_probabilities", "concepts"],
+                output_names=["class_probabilities", "concepts"]
+                + ["predicted_class"] * bool(config.threshold),
                 custom_translation_table={torch.ops.aten.log_sigmoid.default: log_sigmoid},
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise UserError(f"The model {model_name} has a step that ONNX lacks. Use --format pt2.") from error
+        raise UserError(
+            f"The model {config.model.name} has a step that ONNX lacks. Use --format pt2."
+        ) from error
     assert converted is not None
     model = converted.model_proto
     _clear_notes(model)
+    for node in model.graph.node:
+        if node.op_type == "Gather" and node.input[0] == "zero_if_in_range":
+            node.name = OUT_OF_RANGE  # which onnxruntime's error quotes
     return model.SerializeToString()
 
 

@@ -47,9 +47,10 @@ inputs = np.array(image)[None]  # uint8 of (batch, height, width, 3), in any siz
 {% endif %}
 mask = np.zeros((len(inputs), {{ config.task.concepts | length }}), bool)  # the concepts to replace
 values = np.zeros(mask.shape, np.float32)  # their values: 0 to 1, a grade or a measurement
+{% set outputs = "class_probabilities, concepts" ~ (", predicted_class" if config.threshold else "") %}
 {% if onnx %}
 model = onnxruntime.InferenceSession("model.onnx")
-class_probabilities, concepts = model.run(None, {"inputs": inputs, "mask": mask, "values": values})
+{{ outputs }} = model.run(None, {"inputs": inputs, "mask": mask, "values": values})
 {% else %}
 inputs, mask, values = map(torch.from_numpy, (inputs, mask, values))
 model = torch.export.load("model.pt2").module()
@@ -57,9 +58,20 @@ model = torch.export.load("model.pt2").module()
 preprocess = torch.export.load("preprocess.pt2").module()
 inputs = preprocess(inputs)  # images of different sizes can be joined after this
 {% endif %}
-class_probabilities, concepts = model(inputs, mask, values)
+{{ outputs }} = model(inputs, mask, values)
+{% endif %}
+{% if not config.threshold %}
+predicted_class = class_probabilities.argmax(1)
 {% endif %}
 ```
+{% if config.threshold %}
+
+Take the class from `predicted_class`, and not from the larger probability. With or without corrections, it
+is the positive class, {{ config.task.positive }}, where that has a probability above \
+{{ "%.4g" | format(config.threshold) }}.
+{% endif %}
+
+A value that is set outside its concept's range stops the program with an error.
 {% if not config.features %}
 
 The export crops, scales and normalises an image exactly as conceptry does, so do none of that yourself.
@@ -82,7 +94,7 @@ others become 0: its values always sum to 1.
 )
 
 
-def description_of(config: NetworkConfig, digests: dict[str, str]) -> dict[str, Any]:
+def description_of(config: NetworkConfig, card: dict[str, Any], digests: dict[str, str]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "seal": BLANK_SEAL,
@@ -94,6 +106,7 @@ def description_of(config: NetworkConfig, digests: dict[str, str]) -> dict[str, 
             for concept in config.task.attributes
             if concept.values
         },
+        **card,
         "preprocessing": config.preprocessing.model_dump(),
         "pixel_range": config.pixel_range,
         "float_range": config.float_range,

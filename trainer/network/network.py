@@ -40,6 +40,7 @@ class NetworkConfig(Frozen):
     pixel_range: tuple[float, float] | None = None  # of the shards' images with more than 8 bits
     float_pixels: bool | None = None  # whether the shards had any; None if that is unknown
     float_range: tuple[float, float] | None = None  # of those floats, if it is known
+    source: str | None = None  # of the training shards, such as `nih` or `table`
     # The probability above which `task.positive` is predicted. With None, the likeliest class is.
     threshold: float | None = Field(None, gt=0, lt=1)
 

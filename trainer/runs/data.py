@@ -103,6 +103,7 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
         pixel_range=manifest.pixel_range,
         float_pixels=manifest.float_pixels,
         float_range=float_range(shards),
+        source=manifest.source,
         threshold=threshold,
     )
 
