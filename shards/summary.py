@@ -10,6 +10,7 @@ from rich.console import Console
 from conceptry.shards.format.attributes import Attribute, attributes, exclusive_groups
 from conceptry.shards.format.manifest import Annotator
 from conceptry.shards.format.source import UNLABELLED
+from conceptry.shards.gaps import GapSignal, gap_signal_of
 from conceptry.shards.reader import ShardSet, Split
 from conceptry.utils.console import figure, figure_table
 
@@ -50,6 +51,7 @@ def summarise(shards: ShardSet) -> dict[str, Any]:
         "unknown_rates": {
             name: float(rates.mean()) if len(rates) else None for name, rates in unknown.items()
         },
+        "gaps_predict_label": (gaps := gap_signal_of(shards.everything())) and gaps._asdict(),
         "columns": {
             key: len({text for split in splits.values() for text in split.columns[key]})
             for key in manifest.columns
@@ -134,6 +136,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         grades = f", {levels[0]:g} to {levels[-1]:g}" if (levels := row.get("levels")) else ""
         concepts.add_row(row["name"], row["kind"] + grades, *figures, unknown)
     console.print("", classes, *("", concepts) * bool(summary["attributes"]))
+    if gaps := summary["gaps_predict_label"]:
+        advice = "So figures with true concepts may owe something to who was annotated."
+        console.print(f"\n{GapSignal(**gaps).statement} {advice}", soft_wrap=True)
     if summary["annotator"]:
         print_annotation(Annotator.model_validate(summary["annotator"]))
     for row in summary["attributes"]:

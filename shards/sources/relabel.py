@@ -5,18 +5,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conceptry.shards.format.attributes import attributes, exclusive_groups, value_groups
-from conceptry.shards.format.manifest import Manifest
-from conceptry.shards.format.source import UNLABELLED, Concept, Source
-from conceptry.shards.format.tars import Payload
-from conceptry.shards.images import pixels
+from conceptry.shards.format.source import UNLABELLED, Concept
 from conceptry.shards.reader import ShardSet, Split
+from conceptry.shards.sources.corrected import read_corrected
 from conceptry.shards.sources.feature_table import row_names
 from conceptry.shards.sources.files.tables import tables_at
 from conceptry.shards.sources.labels.assembly import assemble
@@ -29,8 +27,11 @@ from conceptry.shards.sources.labels.columns import (
 )
 from conceptry.shards.sources.labels.entries import Entry
 from conceptry.shards.sources.relabel_changes import Changes
+from conceptry.shards.sources.stored import derived, stored_payload
 from conceptry.shards.tables.concepts import ConceptColumns
+from conceptry.shards.tables.corrections import holds_corrections
 from conceptry.shards.tables.options import TableOptions
+from conceptry.shards.tables.sample_names import SampleNames
 from conceptry.shards.tables.table import Table, name_key
 from conceptry.shards.writing.encoded import EncodedSource
 from conceptry.utils.errors import UserError
@@ -38,11 +39,20 @@ from conceptry.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptions) -> EncodedSource:
+def read_relabelled(
+    shards: ShardSet, paths: Sequence[Path], options: TableOptions, images: Path | None = None
+) -> EncodedSource:
     """What the tables give replaces what is stored. All else stays, unless `options.drop` names it."""
     shards.check()
-    manifest, stored = shards.manifest, shards.everything()
     tables = read_tables(tables_at(paths), options)
+    if any(map(holds_corrections, tables)):
+        return read_corrected(shards, tables, options, images)
+    if images:
+        raise UserError(
+            "--images adds images from a file of corrections, with the columns image, concept and value. "
+            "Leave it out."
+        )
+    manifest, stored = shards.manifest, shards.everything()
     of_shards = {name_key(name) for concept in manifest.concepts for name in (concept.name, concept.group)}
     in_table = [
         name
@@ -100,14 +110,6 @@ def read_relabelled(shards: ShardSet, paths: Sequence[Path], options: TableOptio
     return derived(manifest, source)
 
 
-def derived(manifest: Manifest, source: Source, **changes: Any) -> EncodedSource:
-    """`source` has the payloads of `manifest`'s shards."""
-    protocol = manifest.protocol | {"relabelled_from": manifest.fingerprint}
-    kept = {key: getattr(manifest, key) for key in ("max_side", "pixel_range", "float_pixels", "annotator")}
-    source = replace(source, protocol=protocol, ordinal=source.ordinal or manifest.ordinal)
-    return EncodedSource(**vars(source), features=manifest.features, inherited=kept | changes)
-
-
 def read_concept_table(stored: Split, path: Path, encoding: str | None = None) -> ConceptColumns:
     """A table's concepts, with a row for each stored sample. What it does not list is unknown."""
     options = TableOptions(blank="unknown", encoding=encoding)
@@ -145,26 +147,17 @@ def _as_stored(options: TableOptions, table: Table, stored: Split) -> TableOptio
 
 
 def _match(table: Table, stored: Split, problems: list[str]) -> dict[int, int]:
-    """Each listed sample's row. A cell is its name, or an end of that, or a longer path that ends in it."""
+    """Each listed sample's row."""
     if table.find("image") is None and set(stored.names) <= set(row_names(table)):
         cells = row_names(table)
     else:
         cells = table.cells(
             table.require("image", "Name the column of samples with --rename 'COLUMN=image'.")
         )
-    exact, loose = {name: [at] for at, name in enumerate(stored.names)}, defaultdict(list)
-    folded = defaultdict(list)
-    for at, name in enumerate(stored.names):
-        endings = _endings(name)
-        folded[endings[0]].append(at)
-        for ending in endings:
-            loose[ending].append(at)
+    names = SampleNames(stored.names)
     row_of: dict[int, int] = {}
     for row, ((origin, _, fault), cell) in enumerate(zip(table.rows, cells, strict=True)):
-        whole, *shorter, _ = _endings(cell)
-        matches = (
-            exact.get(cell) or loose.get(whole) or next((folded[end] for end in shorter if end in folded), [])
-        )
+        matches = names.matches(cell)
         if fault or len(matches) != 1:
             problems.append(f"{origin}: " + (fault or f"{len(matches)} samples have the name '{cell}'"))
         elif row_of.setdefault(matches[0], row) != row:
@@ -172,13 +165,6 @@ def _match(table: Table, stored: Split, problems: list[str]) -> dict[int, int]:
     if not row_of:
         raise UserError(f"No row of {table.path} names a sample. Theirs are like '{stored.names[0]}'.")
     return row_of
-
-
-def _endings(name: str) -> list[str]:
-    """From the whole path down to the file's name, and then that without its suffix."""
-    path = PurePosixPath(name.replace("\\", "/").casefold())
-    endings = ["/".join(path.parts[start:]) for start in range(len(path.parts))] or ["?"]  # a blank, or a dot
-    return [*endings, path.stem if path.suffix else ""]
 
 
 def _merged_concepts(
@@ -243,9 +229,3 @@ def _overwrite(
                 del columns[concept]
         elif concept.group in exclusive and group in switched_on:
             column[samples[switched_on[group]]] = 0  # another of its values was switched on
-
-
-def stored_payload(split: Split, at: int) -> Payload:
-    (data,) = split.payloads(np.array([at]))
-    height, width, plain, digest = split.records[["height", "width", "plain_jpeg", "digest"]][at].tolist()
-    return Payload(pixels.extension_of(data), data, height, width, plain, digest)

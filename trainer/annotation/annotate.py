@@ -16,7 +16,7 @@ from conceptry.shards.format.manifest import MANIFEST_NAME, Agreement, Annotator
 from conceptry.shards.format.source import UNLABELLED, Concept, Sample, Source
 from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
 from conceptry.shards.reader import ShardSet, Split
-from conceptry.shards.sources.relabel import derived, stored_payload
+from conceptry.shards.sources.stored import derived, stored_payload
 from conceptry.shards.tables.table import name_key
 from conceptry.shards.writing.folder import EMBEDDINGS, output_folder
 from conceptry.shards.writing.writer import write_shards

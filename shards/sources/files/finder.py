@@ -2,13 +2,13 @@
 
 import os
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from conceptry.shards.sources.files.layout import IMAGE_SUFFIXES, entries, is_note, list_images
+from conceptry.shards.tables.sample_names import id_number
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import tidy
 
@@ -79,23 +79,18 @@ def _could_be_id(cell: str) -> bool:
     return bool(cell) and not cell.lower().endswith(_SUFFIXES)
 
 
-def _number(text: str) -> int | None:
-    """A spreadsheet turns the id 007 into 7, and pandas into 7.0."""
-    return int(match[1]) if (match := re.fullmatch(r"([0-9]{1,30})([.,]0+)?", text)) else None
-
-
 def _by_id(files: Iterable[Path]) -> dict[str | int, list[Path]]:
     found: dict[str | int, list[Path]] = defaultdict(list)
     for file in files:
         found[tidy(file.stem).casefold()].append(file)
-        if (number := _number(file.stem)) is not None:
+        if (number := id_number(file.stem)) is not None:
             found[number].append(file)
     return found
 
 
 def _only_fit(cell: str, by_id: dict[str | int, list[Path]]) -> Path | None:
     fits = by_id.get(tidy(cell).casefold(), [])
-    if not fits and (number := _number(cell)) is not None:
+    if not fits and (number := id_number(cell)) is not None:
         fits = by_id.get(number, [])
     fits = [file for file in fits if file.stem == cell] or fits
     if len(fits) > 1:
