@@ -76,6 +76,13 @@ class Split:
         ids = np.flatnonzero(self.labels != UNLABELLED)
         return self if len(ids) == len(self) else self.select(ids)
 
+    def group_numbers(self) -> NDArray[np.int64] | None:
+        """(N,) equal for the samples of one `group`, such as a patient. A sample with none stands alone."""
+        if (names := self.columns.get("group")) is None:
+            return None
+        numbers: dict[str | int, int] = {}
+        return np.array([numbers.setdefault(name or at, len(numbers)) for at, name in enumerate(names)])
+
     def payloads(self, ids: NDArray[np.int64]) -> list[bytes]:
         """The encoded images or feature vectors."""
         records = self.records[ids]

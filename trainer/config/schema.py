@@ -206,6 +206,11 @@ class TrainConfig(RetiredTrainKeys):
 
     _threshold_is_a_rule = field_validator("threshold", mode="before")(checked_rule)
 
+    @property
+    def validation_chooses(self) -> bool:
+        """Whether the validation split has a say in which weights are kept."""
+        return self.monitor != "last" or self.patience is not None
+
     @field_validator("positive_class", mode="before")
     @classmethod
     def _class_as_text(cls, name: object) -> object:
