@@ -17,14 +17,14 @@ class Vectors(NamedTuple):
     """The distinct concept vectors of some annotations, the commonest first."""
 
     values: Tensor  # (V, K) in a head's units; continuous concepts are 0
-    counts: Tensor  # (V,) a sample counts by the share of its concepts that is known
+    counts: Tensor  # (V,) the sums of `Annotations.weights`
     storable: Tensor  # (V,) whether it is shared by enough people, or by a whole class
 
 
 def concept_vectors(space: ConceptSpace, training: Annotations, class_counts: Sequence[int]) -> Vectors:
     rows = training.completed()
     values = space.rounded(space.from_data(rows.concepts)) * ~space.continuous
-    firsts, counts, vector_of = distinct_rows(values, rows.known.float().mean(1))
+    firsts, counts, vector_of = distinct_rows(values, rows.weights(class_counts))
     # A filled gap is a copy of another sample's cell, so each cell needs its own five witnesses.
     stored = rows.known.any(0) & ~space.continuous
     storable = (_witnesses(rows, vector_of, len(firsts))[:, stored] >= LEAST_SHARED).all(1)

@@ -3,11 +3,13 @@
 import copy
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from conceptry.shards.reader import ShardSet, Split
 from conceptry.trainer.config.schema import Config
 from conceptry.trainer.metrics.statistics import seeded_rows
+from conceptry.trainer.parts.annotations import stratified_rows
 from conceptry.utils.errors import UserError
 from conceptry.utils.splits import draw_folds, joined_groups
 from conceptry.utils.text import natural_order
@@ -31,9 +33,11 @@ def as_scored(shards: ShardSet) -> ShardSet:
 
 
 def seeded_share(shards: ShardSet, name: str, most: int) -> ShardSet:
-    """With at most so many samples in that split."""
+    """With at most so many samples in that split, and every class among them."""
     split = shards.split(name)
-    return shards.with_splits({name: split.select(seeded_rows(len(split), most).sort().values.numpy())})
+    order = seeded_rows(len(split), len(split))
+    rows = order[stratified_rows(torch.from_numpy(split.labels)[order], most)]
+    return shards.with_splits({name: split.select(rows.sort().values.numpy())})
 
 
 def _labelled(shards: ShardSet, names: tuple[str, ...]) -> ShardSet:
