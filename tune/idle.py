@@ -7,6 +7,7 @@ from itertools import chain
 from conceptry.trainer.config.changes import flat
 from conceptry.trainer.config.schema import Config
 from conceptry.trainer.parts.idle import Conditions, Idle
+from conceptry.trainer.parts.task import Task
 from conceptry.trainer.runs.data import make_network_config, open_shards
 from conceptry.trainer.training.idle import idle_in_network, refusal, shown, states_what_is_so
 from conceptry.tune.space import Setting, Space
@@ -51,7 +52,7 @@ class _Trials:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.typed = {key for config in space.firsts.values() for key in config.typed_keys}
-        self._by_network: dict[tuple[object, ...], tuple[bool, dict[str, Idle]]] = {}
+        self._by_network: dict[tuple[object, ...], tuple[bool, Task, dict[str, Idle]]] = {}
 
     def idle_throughout(self, key: str, variants: Sequence[str]) -> tuple[str, Idle] | None:
         """A value that is refused and why, unless the key acts in a trial of one of these variants."""
@@ -83,8 +84,9 @@ class _Trials:
         network = (data.path, config.backbone.name, config.model.name, train.init_from)
         if network not in self._by_network:
             shards = open_shards(data.path)
-            idle = idle_in_network(config, make_network_config(config, shards), self.typed)
-            self._by_network[network] = bool(shards.split("train").known.all()), idle
-        all_known, idle = self._by_network[network]
+            network_config = make_network_config(config, shards)
+            idle = idle_in_network(config, network_config, self.typed)
+            self._by_network[network] = bool(shards.split("train").known.all()), network_config.task, idle
+        all_known, task, idle = self._by_network[network]
         on_gpu = train.device != "cpu" and self.space.spec.options.resources.gpus != 0
-        return config.idle_keys(Conditions(on_gpu, all_known and data.concept_share == 1)) | idle
+        return config.idle_keys(Conditions(on_gpu, all_known and data.concept_share == 1, task)) | idle

@@ -15,7 +15,7 @@ from conceptry.shards.sources.relabel import read_concept_table
 from conceptry.shards.tables.table import name_key
 from conceptry.trainer.annotation.phrases import Phrase
 from conceptry.trainer.metrics.statistics import auroc, defined
-from conceptry.trainer.parts.fitted_head import minimise
+from conceptry.trainer.parts.dense_head import minimise
 from conceptry.utils.errors import UserError, suggestion
 
 LEAST_OF_EACH = 3  # present and absent labels, to calibrate

@@ -27,7 +27,7 @@ from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.trainer.runs.migrations.images import overlap_is_ruled_out
 from conceptry.trainer.runs.renaming import renamed
-from conceptry.trainer.runs.splits import as_scored, in_fold
+from conceptry.trainer.runs.splits import as_divided, as_scored
 from conceptry.trainer.runs.trained import (
     Unseen,
     trained_by_run,
@@ -202,10 +202,10 @@ def _is_own(folder: RunFolder, fingerprint: str) -> bool:
 def _in_runs_fold(folder: RunFolder, data: str | None = None) -> ShardSet:
     if data is not None and not folder.record_file.exists():  # an export
         return open_shards(data)
-    config = folder.config().data
-    shards = open_shards(data or config.path)
+    config = folder.config()
+    shards = open_shards(data or config.data.path)
     if shards.manifest.fingerprint == folder.record()["fingerprint"]:
-        return in_fold(shards, config.fold)
+        return as_divided(shards, config)
     if data is None:
         raise UserError(
             f"The shards in {shards.location} have changed since the run in {folder.path} was trained. "

@@ -61,10 +61,13 @@ def migrated_config(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrated_model_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 had only the simplified baselines. Both formats could name a model by its former module."""
+    """Format 1 had only the simplified baselines. Both formats could name a model by its former module, and
+    gave a graded concept one gate."""
     name, migrated = values.get("model.name"), dict(values)
     if isinstance(name, str) and name.startswith("trainer.") and built_in_name(name) != name:
         migrated["model.name"] = f"conceptry.{name}"
+    if {"model.energy_penalty", "model.probability_branch"} <= values.keys():  # an EE-CBM, or a subclass
+        migrated.setdefault("model.gate", "value")
     return {_FORM: "simplified"} | migrated if _FORM in retired_keys(name) else migrated
 
 

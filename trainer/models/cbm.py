@@ -77,7 +77,7 @@ class CBM(ConceptModel):
         self.concept_layer = mlp(width, config.hidden_size, self.concepts.count)
         self.head: nn.Module
         if config.head_concepts:
-            self.head = FittedHead(self.concepts.count, len(task.classes), 0, config.head_sparsity)
+            self.head = FittedHead(task, 0, config.head_sparsity)
             self.register_buffer("class_weights", torch.ones(len(task.classes)))
             self.calibration_split = "train" if config.mode == "sequential" else None
         else:

@@ -44,8 +44,11 @@ class CodebookConfig(SparseHeadConfig):
         description="Weight of the mean concept loss; null is a twentieth of the number of concepts.",
     )
     lambda_v: float = Field(1.0, ge=0, description="Weight of the whole concept vector's loss.")
-    lambda_class: float = Field(
-        0.0, ge=0, description="Above 0, adds a class branch, and is the weight of that branch's label loss."
+    lambda_class: float | None = Field(
+        None,
+        ge=0,
+        description="Above 0, adds a class branch, and is the weight of that branch's label loss. Null is 1 "
+        "where most samples' concept vectors are too rare for the book, and 0 otherwise.",
     )
     book_size: int = Field(1024, ge=1, le=MOST_UNITS, description="The most vectors that the book holds.")
     candidates: int = Field(
@@ -59,11 +62,17 @@ class CodebookConfig(SparseHeadConfig):
     head_penalty: float = Field(0.003, gt=0, description=HEAD_PENALTY)
     whiten: bool = Field(True, description="Learn the concept logits along the book's whitened axes.")
 
+    def class_weight(self, task: Task | None) -> float:
+        """Without a book, only the class branch pools the evidence of concepts that go together."""
+        if self.lambda_class is not None:
+            return self.lambda_class
+        return float(task is None or task.recurring_share < 0.5)
+
     def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
         idle = super().idle_keys(conditions) | {"train.head_lr": NO_HEAD_RATE}
         if self.head_concepts:
             idle["model.head_penalty"] = SPARSE_PENALTY
-        if conditions.all_known and not (self.residual_size or self.lambda_class):
+        if conditions.all_known and not (self.residual_size or self.class_weight(conditions.task)):
             idle["model.lambda_y"] = Idle("the head is fitted", "set model.residual_size above 0")
         return idle
 
@@ -177,7 +186,7 @@ class Codebook(ConceptModel):
         if config.residual_size:
             self.residual_layer = mlp(width, config.hidden_size, config.residual_size)
             self.offset = nn.Linear(config.residual_size, len(task.classes), bias=False)
-        self.fitted_head = FittedHead(count, len(task.classes), config.head_penalty, config.head_sparsity)
+        self.fitted_head = FittedHead(task, config.head_penalty, config.head_sparsity)
         self.sharpness = nn.Parameter(torch.ones(1))  # a
         self.cooccurrence = nn.Parameter(torch.ones(1))  # b
         self._new_book(0)
@@ -186,9 +195,9 @@ class Codebook(ConceptModel):
         self.register_buffer("screened", torch.ones(1))
         self.register_buffer("whitening", torch.eye(count) if config.whiten else None)
         self.class_branch = None
-        if config.lambda_class:
+        if class_weight := config.class_weight(task):
             self.class_branch = ClassBranch(width, config.hidden_size, count, len(task.classes))
-            self.loss_weights["class"] = config.lambda_class
+            self.loss_weights["class"] = class_weight
         self.loss_weights["vector"] = config.lambda_v
         if config.lambda_c is None:
             self.loss_weights["concept"] = count / 20

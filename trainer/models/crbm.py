@@ -97,7 +97,7 @@ class CRBM(ConceptModel):
         self.head = mlp(count + size, config.head_size, len(task.classes), layers=config.head_layers)
         self.fitted_head = None
         if config.fitted_head or self.sparse:
-            self.fitted_head = FittedHead(count, len(task.classes), config.head_penalty, config.head_sparsity)
+            self.fitted_head = FittedHead(task, config.head_penalty, config.head_sparsity)
         self.disentangler = build_disentangler(config.disentangler, self.concepts, size)
         self.loss_weights |= self.disentangler.loss_weights
 

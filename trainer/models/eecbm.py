@@ -17,6 +17,7 @@ from conceptry.trainer.parts.contract import ConceptModel, Encoding, Interventio
 from conceptry.trainer.parts.criterion import Criterion
 from conceptry.trainer.parts.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
 from conceptry.trainer.parts.fitted_head import FITTED_HEAD, HEAD_PENALTY, FittedHead
+from conceptry.trainer.parts.gates import GateKind, Gates
 from conceptry.trainer.parts.global_batch import global_batch
 from conceptry.trainer.parts.idle import NO_FITTED_HEAD, Conditions, Idle, all_idle
 from conceptry.trainer.parts.layers import MOST_UNITS, GroupedReadout, standardize
@@ -53,6 +54,11 @@ class EECBMConfig(ModelConfig):
         True,
         description="False drops the energies, and reads each logit linearly from the concept's feature.",
     )
+    gate: GateKind = Field(
+        "thresholds",
+        description="A graded concept has a gate for each of its `thresholds`, or for each of its `grades`, "
+        "or a single one: the z-score of its `value`.",
+    )
     context: bool = Field(True, description="Add z·W_z to every concept.")
     intervention_rate: float = Field(
         0.0, ge=0, le=1, description="Share of concepts replaced by their true values in training."
@@ -82,6 +88,8 @@ class EECBMConfig(ModelConfig):
             idle["model.unknown_hsic"] = Idle(
                 f"the disentangler is {self.disentangler.name}", "set model.disentangler.name to none or hsic"
             )
+        if conditions.task and all(concept.kind != "graded" for concept in conditions.task.concepts):
+            idle["model.gate"] = Idle("no concept is graded")
         if not self.fitted_head:
             idle["model.head_penalty"] = NO_FITTED_HEAD
         return idle
@@ -140,10 +148,9 @@ class EECBM(ConceptModel):
         self.readout = GroupedReadout(count, size) if self.energies is None else None
         self.gate_scale = nn.Parameter(torch.ones(1))  # w_p
         self.gate_mix = nn.Linear(size, size, bias=False)  # W_c
-        self.head = nn.Linear(self.feature_width, len(task.classes))
-        self.fitted_head = (
-            FittedHead(count, len(task.classes), config.head_penalty) if config.fitted_head else None
-        )
+        self.gates = Gates(task.concepts, config.gate)
+        self.head = nn.Linear(self.feature_width * self.gates.count, len(task.classes))
+        self.fitted_head = FittedHead(task, config.head_penalty) if config.fitted_head else None
         self.disentangler = build_disentangler(
             _disentangler(config, task, side_width), self.concepts, side_width
         )
@@ -184,13 +191,15 @@ class EECBM(ConceptModel):
         side = encoding.side
         if self.config.disentangler.name == "iternorm":
             side = self.disentangler.mix(activations, side)[:, self.concepts.count :]
-        gated = (activations * self.gate_scale)[:, :, None] * self.gate_mix(self._features(side))  # eq. 8
+        values = self.concepts.to_data(activations)
+        gates = self.gates(activations, values) * self.gate_scale
+        gated = gates[:, :, :, None] * self.gate_mix(self._features(side))[:, :, None]  # eq. 8
         if self.config.context:
-            gated = gated + side[:, None, self.feature_width :]
+            gated = gated + side[:, None, None, self.feature_width :]
         logits = self.head(gated.flatten(1))
         if self.fitted_head is not None:
             logits = logits + self.fitted_head(activations)
-        return Output(logits, self.concepts.to_data(activations))
+        return Output(logits, values)
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         encoding = self.encode(batch.inputs)

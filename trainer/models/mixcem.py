@@ -13,7 +13,7 @@ from conceptry.trainer.models.cem import CEM, CEMConfig
 from conceptry.trainer.parts.annotations import Annotations
 from conceptry.trainer.parts.contract import Encoding, Step
 from conceptry.trainer.parts.criterion import Criterion
-from conceptry.trainer.parts.fitted_head import minimise
+from conceptry.trainer.parts.dense_head import minimise
 from conceptry.trainer.parts.global_batch import global_batch
 from conceptry.trainer.parts.task import Task
 
@@ -25,7 +25,15 @@ class MixCEMConfig(CEMConfig):
         1.0, ge=0, description="Weight of the label loss on the learned vectors alone."
     )
     residual_dropout: float = Field(0.5, ge=0, le=1, description="Share of the concepts' residuals dropped.")
-    calibrate: bool = Field(True, description="At the end, fit a scale and a bias for each concept's logit.")
+    calibrate: bool = Field(
+        True,
+        description="At the end, fit a scale and a bias for each concept's logit, on half of the validation "
+        "split. Only the other half is scored.",
+    )
+
+    @property
+    def calibrates_on_validation(self) -> bool:
+        return self.calibrate
 
 
 class MixCEM(CEM):
@@ -41,7 +49,6 @@ class MixCEM(CEM):
         self.task, self.kept = task, 1 - config.residual_dropout
         self.vectors = nn.Parameter(torch.randn(math.prod(self.layout)))
         self.register_buffer("calibration", torch.tensor([[1.0], [0.0]]).repeat(1, self.concepts.count))
-        self.calibration_split = "val" if config.calibrate else None
         self.loss_weights["prior"] = config.lambda_prior
 
     def encode(self, features: Tensor) -> Encoding:

@@ -36,6 +36,13 @@ def concept_vectors(space: ConceptSpace, training: Annotations, class_counts: Se
     return Vectors(values[firsts], counts, storable)
 
 
+def recurring_share(values: Tensor, known: Tensor) -> float:
+    """Of the rows with any known cell: those that enough others equal, in their gaps too."""
+    rows = values.round().where(known, torch.nan)[known.any(1)]
+    counts = distinct_rows(rows, torch.ones(len(rows)))[1]
+    return float(counts[counts >= LEAST_SHARED].sum() / len(rows)) if len(rows) else 1.0
+
+
 def class_cells(space: ConceptSpace, training: Annotations, class_counts: Sequence[int]) -> Tensor:
     """(classes, K) whether a class's mean of a concept describes the class, and not a few of its members."""
     rows = training.take(training.label != UNLABELLED)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -19,6 +19,8 @@ from conceptry.trainer.parts.layers import MOST_UNITS
 from conceptry.trainer.parts.sparse_head import Sparsity
 from conceptry.trainer.parts.task import ConceptSpace, Task
 from conceptry.utils.frozen import Frozen
+
+CALIBRATION_SPLIT = "calibration"  # the half of `val` that no score includes
 
 
 class Encoding(NamedTuple):
@@ -84,6 +86,11 @@ class ModelConfig(Frozen):
         None, ge=0, description="Weight of the mean concept loss; null is the number of concepts."
     )
     lambda_y: float = Field(1.0, ge=0, description="Weight of the label loss.")
+
+    @property
+    def calibrates_on_validation(self) -> bool:
+        """If so, `calibrate` sees half of the validation split, and only the other half is scored."""
+        return False
 
     def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:
         """The keys, of any section, that would do nothing beside these values. A user who sets one is
@@ -153,7 +160,7 @@ class ConceptModel(nn.Module, ABC):
         self.encoder_epochs = 0
         self.encoder_share = 0.0  # the same, as a share of the run's epochs
         # If set, `calibrate` sees samples of this split once the weights are chosen.
-        self.calibration_split: Literal["train", "val"] | None = None
+        self.calibration_split = CALIBRATION_SPLIT if config.calibrates_on_validation else None
 
     @abstractmethod
     def encode(self, features: Tensor) -> Encoding:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from conceptry.trainer.parts.task import Task
+
 
 class Idle(NamedTuple):
     """Why a key would do nothing. Both texts are clauses, in lower case and with no full stop."""
@@ -19,6 +21,7 @@ class Conditions(NamedTuple):
 
     on_gpu: bool = True
     all_known: bool = False  # no concept is missing in training
+    task: Task | None = None
 
 
 NO_HEAD_RATE = Idle("this model trains no label head of its own", "set train.lr")

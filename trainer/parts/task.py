@@ -24,6 +24,7 @@ class Task(Frozen):
     concept_std: tuple[float, ...]
     class_counts: tuple[int, ...]  # how many samples each class has
     known_share: float = 1.0  # of the concept cells
+    recurring_share: float = 1.0  # of the annotated samples: those whose concept vector at least five have
     categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
     labelled_by: str | None = None  # the model that scored them, if they are phrases
     scoring_recipe: str | None = None  # of that annotation, whose training split set the scores' scale

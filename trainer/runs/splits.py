@@ -10,9 +10,27 @@ from conceptry.shards.reader import ShardSet, Split
 from conceptry.trainer.config.schema import Config
 from conceptry.trainer.metrics.statistics import seeded_rows
 from conceptry.trainer.parts.annotations import stratified_rows
+from conceptry.trainer.parts.contract import CALIBRATION_SPLIT
 from conceptry.utils.errors import UserError
 from conceptry.utils.splits import draw_folds, joined_groups
 from conceptry.utils.text import natural_order
+
+
+def as_divided(shards: ShardSet, config: Config) -> ShardSet:
+    """A run's own shards in its fold, with any samples for calibration taken out of `val`."""
+    shards = in_fold(shards, config.data.fold)
+    if not config.model.calibrates_on_validation or "val" not in shards.splits:
+        return shards
+    val = shards.split("val")
+    held = np.array(draw_folds(val.labels.tolist(), 2, shards.manifest.seed, val.columns.get("group"))) == 1
+    if not held.any():
+        raise UserError(
+            f"{config.model.name} is calibrated on half of the validation split, but that of "
+            f"{shards.location} has only one sample or group. Shard the data again with a larger one."
+        )
+    return shards.with_splits(
+        {"val": val.select(np.flatnonzero(~held)), CALIBRATION_SPLIT: val.select(np.flatnonzero(held))}
+    )
 
 
 def as_trained(shards: ShardSet, config: Config) -> ShardSet:

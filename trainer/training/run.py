@@ -167,7 +167,7 @@ def _starting_network(setup: RunSetup, ranks: Ranks, checkpoint: Checkpoint | No
     network = build_network(setup.config, setup.network_config, ranks, checkpoint)
     require_trained_head(setup, network)
     if checkpoint is None:
-        fit_annotations(network, setup.config.train, setup.shards)
+        fit_annotations(network, setup, ranks)
     return network
 
 
@@ -243,12 +243,6 @@ def _finish(loop: Loop, folder: RunFolder, weights: dict[str, torch.Tensor], bes
             outputs.logger.scored(loop.state.step, "test", metrics["test"])
         outputs.logger.writer.flush()
         folder.finish(setup.config, metrics)
-        if (covered := metrics["val"]["book_coverage"]) is not None and covered < 0.5:
-            log.warning(
-                "The book holds the concept vectors of only %.0f%% of the validation samples. For the "
-                "others the model is a CBM with hard concepts.",
-                100 * covered,
-            )
 
 
 def _stored_and_reloaded(

@@ -3,8 +3,8 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -23,18 +23,19 @@ from conceptry.trainer.evaluation.encoded import encode_split
 from conceptry.trainer.evaluation.reference import Reference
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import BUILT_IN, build_model
+from conceptry.trainer.parts.annotations import Annotations
 from conceptry.trainer.parts.contract import ConceptModel, Encoding, sparsity_of
 from conceptry.trainer.parts.criterion import Criterion
-from conceptry.trainer.parts.fitted_head import SPARSE_SAMPLES
+from conceptry.trainer.parts.fitted_head import SPARSE_SAMPLES, FittedHead, Solution, Solve
 from conceptry.trainer.parts.idle import Conditions
 from conceptry.trainer.runs.checkpoints import Checkpoint
 from conceptry.trainer.runs.data import (
-    LEAST_ANNOTATED,
+    annotation_limit,
     make_network_config,
     open_shards,
     training_annotations,
 )
-from conceptry.trainer.runs.splits import as_trained, in_fold, seeded_share
+from conceptry.trainer.runs.splits import as_divided, as_trained, seeded_share
 from conceptry.trainer.runs.trained import Unseen, without_trained
 from conceptry.trainer.training.engine import Engine
 from conceptry.trainer.training.idle import refuse_idle_keys
@@ -42,10 +43,11 @@ from conceptry.trainer.training.loss import TrainingLoss
 from conceptry.trainer.training.threshold import require_both_classes
 from conceptry.trainer.training.transfer import start_from
 from conceptry.utils.errors import UserError
+from conceptry.utils.process import patched
 
 log = logging.getLogger(__name__)
 MOST_WEIGHTS = 2_000_000_000
-CALIBRATION_SAMPLES = 10_000
+CALIBRATION_SAMPLES, COVERAGE_SAMPLES = 10_000, 2_000
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,15 @@ class RunSetup:
         return replace(self, shards=without_trained(self.shards, unseen), unseen=unseen)
 
     @cached_property
+    def annotations(self) -> Annotations:
+        """Of the training split, as the model may see them."""
+        return training_annotations(self.shards, self.network_config.task)
+
+    @cached_property
     def reference(self) -> Reference:
-        task = self.network_config.task
-        return Reference(task, training_annotations(self.annotated, task), "train")
+        task, hidden = self.network_config.task, self.config.data.concept_share < 1
+        samples = training_annotations(self.annotated, task) if hidden else self.annotations
+        return Reference(task, samples, "train")
 
     @property
     def threshold_rule(self) -> str | None:
@@ -99,7 +107,7 @@ def set_up_run(config: Config, ranks: Ranks) -> RunSetup:
         raise UserError(
             f"{shards.location} has no training split. `conceptry evaluate RUN --data` scores a run on it."
         )
-    annotated = in_fold(shards, config.data.fold)
+    annotated = as_divided(shards, config)
     shards = as_trained(annotated, config)
     if ranks.is_main:
         shards.check()
@@ -107,7 +115,8 @@ def set_up_run(config: Config, ranks: Ranks) -> RunSetup:
     _check_model_size(network_config)
     count, images = len(shards.split("train")), network_config.backbone is not None
     on_gpu = ranks.device.type == "cuda"
-    refuse_idle_keys(config, network_config, Conditions(on_gpu, bool(shards.split("train").known.all())))
+    all_known = bool(shards.split("train").known.all())
+    refuse_idle_keys(config, network_config, Conditions(on_gpu, all_known, network_config.task))
     if "val" not in shards.splits:
         raise UserError(
             f"{shards.location} has no validation split. Shard the data again with one, or set data.fold."
@@ -201,12 +210,30 @@ def require_trained_head(setup: RunSetup, network: Network) -> None:
         )
 
 
-def fit_annotations(network: Network, config: TrainConfig, shards: ShardSet) -> None:
-    task = network.config.task
-    with _on_one_thread(network) as model:
-        criterion = Criterion(task, config.class_weights, config.concept_weights)
-        least = SPARSE_SAMPLES if sparsity_of(model) else LEAST_ANNOTATED
-        model.fit_annotations(training_annotations(shards, task, least), criterion)
+def fit_annotations(network: Network, setup: RunSetup, ranks: Ranks) -> None:
+    task, train = network.config.task, setup.config.train
+    if sparsity_of(network.model) and annotation_limit(task) < min(SPARSE_SAMPLES, sum(task.class_counts)):
+        training = training_annotations(setup.shards, task, SPARSE_SAMPLES)
+    else:
+        training = setup.annotations
+
+    def once_for_all(solve: Solve) -> Solution:
+        return ranks.broadcast(solve(ranks.device) if ranks.is_main else (torch.empty(0), torch.empty(0)))
+
+    with _fitting(network, once_for_all) as model:
+        model.fit_annotations(training, Criterion(task, train.class_weights, train.concept_weights))
+        if ranks.is_main:
+            _report_small_book(model, training.drawn(COVERAGE_SAMPLES))
+
+
+def _report_small_book(model: ConceptModel, training: Annotations) -> None:
+    inside = model.in_book(training.concepts, training.known)
+    if inside is not None and (covered := float(inside.float().mean())) < 0.5:
+        log.warning(
+            "The book holds the concept vectors of only %.0f%% of the training samples. For the others, "
+            "a correction will move no other concept.",
+            100 * covered,
+        )
 
 
 def calibrate(network: Network, setup: RunSetup, ranks: Ranks) -> None:
@@ -216,17 +243,22 @@ def calibrate(network: Network, setup: RunSetup, ranks: Ranks) -> None:
         setup.shards, name, SPARSE_SAMPLES if sparsity_of(network.model) else CALIBRATION_SAMPLES
     )
     if (encoded := encode_split(network, drawn, name, setup.loader_options, ranks)) is not None:
-        with _on_one_thread(network) as model, torch.no_grad():
+        with _fitting(network, lambda solve: solve(ranks.device)) as model, torch.no_grad():
             model.calibrate(Encoding(encoded.concept_logits, encoded.side), encoded.annotations)
 
 
 @contextmanager
-def _on_one_thread(network: Network) -> Iterator[ConceptModel]:
-    """On the CPU, so that every rank of every layout gets the same bits."""
+def _fitting(network: Network, runner: Callable[[Solve], Solution]) -> Iterator[ConceptModel]:
+    """The model on one thread of the CPU, so that every layout of ranks gets the same bits. Its fitted
+    heads, which are the long part, are solved by `runner`."""
     device, threads = network.device, torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield network.model.cpu()
+        with ExitStack() as stack:
+            for module in network.model.modules():
+                if isinstance(module, FittedHead):
+                    stack.enter_context(patched(module, runner=runner))
+            yield network.model.cpu()
     finally:
         torch.set_num_threads(threads)
         network.model.to(device)
