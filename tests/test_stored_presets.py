@@ -20,6 +20,10 @@ def test_every_preset_of_version_2_has_the_values_that_it_had():
         config = load_config(preset)
         expected = {key: value for key, value in flatten(document).items() if key not in deleted}
         expected |= {"train.threshold": "auto", "train.positive_class": None}
+        if document["model"]["name"] == "eecbm":
+            expected["model.gate"] = "thresholds"
+        if expected.get("model.lambda_class") == 0:
+            expected["model.lambda_class"] = None
         if config.train.monitor == "auto":  # which is this, but for two classes
             assert expected.pop("train.monitor") == "task_accuracy"
         assert flat(config) == {"train.monitor": "auto"} | expected

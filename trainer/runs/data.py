@@ -18,7 +18,8 @@ from conceptry.trainer.backbones.backbone import TimmRecord
 from conceptry.trainer.config.schema import BUILT_IN_DIGITS, Config
 from conceptry.trainer.metrics.statistics import seeded_rows
 from conceptry.trainer.network.network import NetworkConfig
-from conceptry.trainer.parts.annotations import Annotations
+from conceptry.trainer.parts.annotations import Annotations, stratified_rows
+from conceptry.trainer.parts.book import recurring_share
 from conceptry.trainer.parts.task import Task
 from conceptry.trainer.runs.alignment import Alignment, respelled
 from conceptry.trainer.runs.folder import RunFolder
@@ -75,6 +76,7 @@ def make_network_config(config: Config, shards: ShardSet) -> NetworkConfig:
             np.bincount(split.labels[split.labels != UNLABELLED], minlength=len(manifest.classes)).tolist()
         ),
         known_share=float(split.known.mean(0)[columns].mean()),
+        recurring_share=_recurring_share(split, columns),
         categorical=tuple(name for name in exclusive if name not in divided),
         labelled_by=manifest.labelled_by(manifest.concepts[column] for column in columns),
         scoring_recipe=manifest.annotator and manifest.annotator.recipe,
@@ -115,11 +117,12 @@ def _class_named(name: str, classes: Sequence[str]) -> str:
 
 
 def training_annotations(shards: ShardSet, task: Task, least: int = LEAST_ANNOTATED) -> Annotations:
-    """In a random order that is the same for every run; of a very large split, only the start of that."""
+    """In a random order that is the same for every run; of a very large split, a draw with every class."""
     split = shards.split("train")
     annotated = torch.from_numpy(split.known.any(1))
     order = seeded_rows(len(split), len(split))
-    rows = order[annotated[order]][: annotation_limit(task, least)]
+    rows = order[annotated[order]]
+    rows = rows[stratified_rows(torch.from_numpy(split.labels)[rows], annotation_limit(task, least))]
     concepts, known, label = (
         torch.from_numpy(array[rows.numpy()]) for array in (split.concepts, split.known, split.labels)
     )
@@ -133,6 +136,13 @@ def training_annotations(shards: ShardSet, task: Task, least: int = LEAST_ANNOTA
 
 def annotation_limit(task: Task, least: int = LEAST_ANNOTATED) -> int:
     return max(least, MOST_CELLS // len(task.concepts))
+
+
+def _recurring_share(split: Split, columns: Sequence[int]) -> float:
+    """Measurements stay out of a book. Shards are shuffled, so their first rows stand for all."""
+    discrete = [column for column in columns if split.manifest.concepts[column].kind != "continuous"]
+    cells = slice(max(LEAST_ANNOTATED, MOST_CELLS // len(columns))), discrete
+    return recurring_share(torch.from_numpy(split.concepts[cells]), torch.from_numpy(split.known[cells]))
 
 
 def _moments(values: np.ndarray) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.config.presets import data_names, data_recipe, model_names, preset_names
 from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.network.registry import BUILT_IN
-from conceptry.trainer.parts.fitted_head import FittedHead
+from conceptry.trainer.parts import dense_head
 from conceptry.trainer.shipped import CONFIGS
 from conceptry.utils.errors import Interrupted, UserError
 from tests.running import run
@@ -42,7 +42,7 @@ def features(images):
 
 @pytest.fixture(autouse=True)
 def _short_fits(monkeypatch):
-    monkeypatch.setattr(FittedHead, "ITERATIONS", 5)
+    monkeypatch.setattr(dense_head, "MOST_ITERATIONS", 5)
 
 
 def take_a_step(preset, data, folder, overrides=None):

@@ -142,7 +142,8 @@ def test_the_head_is_a_logistic_regression_on_the_labelled_samples(small, class_
     torch.manual_seed(0)
     concepts = VECTORS[torch.randint(12, (400,))].float()
     label = (concepts @ torch.randn(5, 3) + torch.randn(400, 3)).argmax(1)
-    head, given = FittedHead(5, 3, 0.1), label.where(torch.arange(400) < 300, -1)
+    task = small[1].model_copy(update={"class_counts": label[:300].bincount().tolist()})
+    head, given = FittedHead(task, 0.1), label.where(torch.arange(400) < 300, -1)
     weights = class_weights and torch.tensor(list(class_weights.values()))
     head.fit(small[0].concepts, Annotations(concepts, concepts > -1, given), weights)
     expected = LogisticRegression(

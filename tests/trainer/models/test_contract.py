@@ -16,10 +16,10 @@ from conceptry.trainer.config.presets import model_names
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.parts import dense_head
 from conceptry.trainer.parts.annotations import Annotations
 from conceptry.trainer.parts.contract import Encoding, Intervention, Step
 from conceptry.trainer.parts.criterion import Criterion
-from conceptry.trainer.parts.fitted_head import FittedHead
 from conceptry.trainer.parts.idle import Conditions
 from conceptry.trainer.parts.task import Task
 from conceptry.trainer.runs.weights import load_model, save_model
@@ -61,7 +61,10 @@ class Case:
         concepts = torch.where(self.binary, torch.rand(ROWS, 4).round(), torch.randint(40, 60, (ROWS, 4)))
         concepts[0, 0] = 0.7
         self.task = Task(
-            concepts=[Concept(name=f"c{k}", group=f"c{k}", kind=kind) for k, kind in enumerate(kinds)],
+            concepts=[
+                Concept(name=f"c{k}", group=f"c{k}", kind=kind).covering(concepts[:, k].numpy())
+                for k, kind in enumerate(kinds)
+            ],
             classes=[f"y{m}" for m in range(CLASSES)],
             concept_mean=concepts.mean(0).tolist(),
             concept_std=concepts.std(0).tolist(),
@@ -306,7 +309,7 @@ def after_training(case, config, network_config):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_every_key_either_acts_or_is_refused(setting, monkeypatch):
-    monkeypatch.setattr(FittedHead, "ITERATIONS", 3)
+    monkeypatch.setattr(dense_head, "MOST_ITERATIONS", 3)
     (variant, more), no_gaps = SETTINGS[setting], setting.endswith("no-gaps")
     case = Case(variant, KINDS["binary"], known_share=1 if no_gaps else 0.8)
     preset, keys = VARIANTS[variant][0], VARIANTS[variant][1] | more | FEW_STEPS
@@ -324,7 +327,7 @@ def test_every_key_either_acts_or_is_refused(setting, monkeypatch):
         except UserError:
             return True, None
         try:
-            refuse_idle_keys(config, network_config, Conditions(on_gpu=False, all_known=no_gaps))
+            refuse_idle_keys(config, network_config, Conditions(False, no_gaps, case.task))
         except UserError as error:
             return any(
                 f"{key}=" in line.split()[0] for key in change for line in str(error).splitlines()

@@ -97,11 +97,14 @@ def noisy(tmp_path_factory):
     return write(source, tmp_path_factory.mktemp("noisy") / "shards")
 
 
-def test_a_model_of_noisy_concepts_has_an_empty_book_and_still_resumes_and_obeys(noisy, tmp_path):
+def test_a_model_of_noisy_concepts_has_an_empty_book_and_still_resumes_and_obeys(noisy, tmp_path, caplog):
+    caplog.set_level("INFO", "conceptry")
     for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
         keys = {"train.batch_size": 20, "train.max_steps": steps}
         trained = run("digits-codebook", noisy.location, tmp_path / name, keys)
     assert_identical_runs(tmp_path / "whole", trained.path)
     assert load_file(trained.model_file)["model.book"].shape == (0, 112)
+    assert "model.class_branch.rates" in load_file(trained.model_file)  # which takes the book's place
+    assert caplog.text.index("only 0% of the training samples") < caplog.text.index("Training codebook")
     scores = trained.metrics()["test"]
     assert (scores["book_coverage"], scores["true_concepts"]) == (0, 1)
