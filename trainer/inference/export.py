@@ -64,7 +64,7 @@ class _Program(nn.Module):
         answers = output.label_logits.softmax(1), self.range.clamped(output.concepts)
         if self.network.config.threshold is None:
             return answers
-        return *answers, self.network.decide(output.label_logits)
+        return *answers, self.network.decide(output.label_logits, mask)
 
 
 def export(

@@ -79,6 +79,7 @@ def card_of(run: RunFolder, config: NetworkConfig) -> dict[str, Any]:
         "ordered_classes": task.ordered,
         "positive_class": None if task.positive is None else task.classes[task.positive],
         "threshold": config.threshold,
+        "corrected_threshold": config.corrected_threshold,
         "trained_on": {
             "source": config.source,
             "fingerprint": fingerprint,

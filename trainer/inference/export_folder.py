@@ -66,9 +66,11 @@ predicted_class = class_probabilities.argmax(1)
 ```
 {% if config.threshold %}
 
-Take the class from `predicted_class`, and not from the larger probability. With or without corrections, it
-is the positive class, {{ config.task.positive }}, where that has a probability above \
-{{ "%.4g" | format(config.threshold) }}.
+Take the class from `predicted_class`, and not from the larger probability. It is the positive class,
+{{ config.task.positive }}, where that has a probability above {{ "%.4g" | format(config.threshold) }}.
+{% if config.corrected_threshold %}
+As concepts are set, that threshold moves towards {{ "%.4g" | format(config.corrected_threshold) }}.
+{% endif %}
 {% endif %}
 
 A value that is set outside its concept's range stops the program with an error.

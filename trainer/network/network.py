@@ -43,16 +43,27 @@ class NetworkConfig(Frozen):
     source: str | None = None  # of the training shards, such as `nih` or `table`
     # The probability above which `task.positive` is predicted. With None, the likeliest class is.
     threshold: float | None = Field(None, gt=0, lt=1)
+    # The same once every concept is corrected, if validation chose one. A head that learnt from true
+    # concepts is on another scale with them than with predicted ones.
+    corrected_threshold: float | None = Field(None, gt=0, lt=1)
 
-    def with_threshold(self, threshold: float | None) -> Self:
-        return self.model_copy(update={"threshold": threshold})
+    def with_threshold(self, threshold: float | None, corrected: float | None = None) -> Self:
+        return self.model_copy(update={"threshold": threshold, "corrected_threshold": corrected})
 
     @property
     def decision_offsets(self) -> list[float]:
         """The predicted class is the one whose logit, or log-probability, is largest once these are added."""
+        return self._offsets(self.threshold)
+
+    @property
+    def corrected_offsets(self) -> list[float]:
+        """The same with every concept corrected. With a share of them, the offsets move by that share."""
+        return self._offsets(self.corrected_threshold or self.threshold)
+
+    def _offsets(self, threshold: float | None) -> list[float]:
         offsets = [0.0] * len(self.task.classes)
-        if self.threshold is not None and (positive := self.task.positive) is not None:
-            offsets[positive] = math.log((1 - self.threshold) / self.threshold)
+        if threshold is not None and (positive := self.task.positive) is not None:
+            offsets[positive] = math.log((1 - threshold) / threshold)
         return offsets
 
     @property
@@ -94,12 +105,20 @@ class Network(nn.Module):
     def predict(self, encoding: Encoding, intervention: Intervention | None = None) -> Output:
         return self.model.predict(encoding, intervention)
 
-    def decide(self, label_logits: Tensor) -> Tensor:
-        """The predicted class, from logits or log-probabilities of (..., classes).
-
-        Every answer comes from here, with or without corrections: under a threshold it need not be the
-        likeliest class.
-        """
+    def decide(self, label_logits: Tensor, corrected: Tensor | None = None) -> Tensor:
+        """The predicted class, from logits or log-probabilities of (..., classes), and the (..., K) mask of
+        the intervention behind them. Every answer comes from here: it need not be the likeliest class."""
         if self.config.threshold is not None:
-            label_logits = label_logits + label_logits.new_tensor(self.config.decision_offsets)
+            label_logits = label_logits + self._offsets(corrected).to(label_logits.device)
         return label_logits.max(-1).indices  # quicker than argmax on a CPU
+
+    def thresholds(self, corrected: Tensor) -> Tensor | None:
+        """(...,) the probabilities that `decide` holds against the positive class, if the model has any."""
+        return None if self.config.threshold is None else (-self._offsets(corrected).sum(-1)).sigmoid()
+
+    def _offsets(self, corrected: Tensor | None) -> Tensor:
+        start = torch.tensor(self.config.decision_offsets, device=self.device)
+        if corrected is None:
+            return start
+        share = self.model.concepts.touched(corrected.to(self.device)).float().mean(-1, keepdim=True)
+        return start + share * (start.new_tensor(self.config.corrected_offsets) - start)

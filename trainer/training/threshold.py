@@ -7,8 +7,11 @@ import torch
 
 from conceptry.shards.reader import Split
 from conceptry.trainer.evaluation.encoded import EncodedSplit, evaluating
+from conceptry.trainer.metrics.clinical import has_both
+from conceptry.trainer.metrics.statistics import Array
 from conceptry.trainer.metrics.threshold import chosen_threshold
 from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.contract import Intervention
 from conceptry.trainer.parts.task import Task
 from conceptry.utils.errors import UserError
 
@@ -28,12 +31,25 @@ def require_both_classes(rule: str, task: Task, validation: Split) -> None:
 
 
 def choose_threshold(network: Network, rule: str, validation: EncodedSplit) -> None:
-    """Gives the network the threshold that `rule` asks of its present weights, with no concept corrected."""
+    """Gives the network the thresholds that `rule` asks of its present weights: one for its own concepts,
+    and one for the true ones, if samples of both classes have any."""
     positive = network.config.task.positive
     assert positive is not None
-    with evaluating(network):
-        encodings = (validation.encoding(rows, rows, network.device) for rows in validation.chunks())
-        logits = torch.cat([network.predict(encoding).label_logits.cpu() for encoding in encodings])
-    log_odds = (logits[:, positive] - logits[:, 1 - positive]).nan_to_num()  # the scores report divergence
-    threshold = chosen_threshold(rule, log_odds.numpy(), validation.label.numpy() == positive)
-    network.config = network.config.with_threshold(threshold)
+    is_positive, annotated = validation.label.numpy() == positive, validation.known.any(1).numpy()
+
+    def log_odds(*, corrected: bool) -> Array:
+        device, chunks = network.device, []
+        with evaluating(network):
+            for rows in validation.chunks():
+                truth = Intervention(validation.known[rows].to(device), validation.concepts[rows].to(device))
+                output = network.predict(
+                    validation.encoding(rows, rows, device), truth if corrected else None
+                )
+                chunks.append(output.label_logits.cpu())
+        logits = torch.cat(chunks)
+        return (logits[:, positive] - logits[:, 1 - positive]).nan_to_num().numpy()  # `score` reports a NaN
+
+    threshold, once_corrected = chosen_threshold(rule, log_odds(corrected=False), is_positive), None
+    if has_both(is_positive[annotated]):
+        once_corrected = chosen_threshold(rule, log_odds(corrected=True)[annotated], is_positive[annotated])
+    network.config = network.config.with_threshold(threshold, once_corrected)
