@@ -1,13 +1,11 @@
 """The report's tables, from the audits."""
 
 import json
-import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from conceptry.trainer.evaluation.breakdown import UNKNOWN
-from conceptry.trainer.evaluation.results import AuditedData, ClassScores, Subgroup
+from conceptry.trainer.evaluation.results import AuditedData, ClassScores, Verdict
 from conceptry.trainer.metrics.table import (
     CONCEPT_LEAKAGE,
     CONDITIONS,
@@ -17,10 +15,10 @@ from conceptry.trainer.metrics.table import (
     PER_CONCEPT,
     Figures,
 )
-from conceptry.trainer.report.settings import Setting, Study, grouped, over_seeds
+from conceptry.trainer.report.settings import Setting, Study, grouped, over_runs
 from conceptry.trainer.report.sources import Run
-from conceptry.trainer.report.tables import COUNT, Cell, Number, Table
-from conceptry.utils.locations import last_name, without_folders
+from conceptry.trainer.report.tables import COUNT, Badge, Cell, Number, Table, count
+from conceptry.utils.locations import last_name
 
 KINDS = {
     "uses": "uses concepts",
@@ -32,11 +30,6 @@ KINDS = {
 }
 LEAKAGE_SHOWN = {name: title for name, title in LEAKAGE.items() if name != "largest_correlation"}
 LEAST_RUNS_FOR_CORRELATION = 4
-LEAST_INDIVIDUALS, MOST_UNCOUNTED_SUBGROUPS = 5, 20
-_IDENTIFIER = re.compile(
-    r"(?i)group|(.*[\W_])?(patient|subject|participant|person|lesion|case|id)([\W_]?id)?"
-)
-_PERSON = re.compile(r"(?i)mrn|(patient|subject|participant|person)[\W_]?(id|name|number|no)?")
 
 
 def audit_table(study: Study) -> Table:
@@ -45,15 +38,14 @@ def audit_table(study: Study) -> Table:
     classified = {run.value("concept_classifier.accuracy") for run in study.runs} - {None}
     rows: list[dict[str, Cell]] = []
     for setting in study.settings:
-        verdicts = setting.verdicts()
-        folds = {run.replicate[0] for run in setting.runs}
         rows.append(
             {
                 "Model": setting.label,
-                "Seeds": _count(len({run.config["run.seed"] for run in setting.runs})),
-                "Verdict": KINDS[verdicts[0].kind] if verdicts else None,
-                "Folds": _count(len(folds)) if any(folds) else None,
-                **_metric_cells([run.scores.metrics for run in setting.runs]),
+                "Seeds": count(setting.seeds),
+                "Folds": count(setting.folds) if setting.folds else None,
+                "Runs": count(len(setting.runs)) if setting.folds else None,
+                "Verdict": verdict_badge(next(iter(setting.verdicts()), None)),
+                **metric_cells([run.scores.metrics for run in setting.runs]),
                 "Chance": setting.number("chance.task_accuracy"),
                 "Classifier on true concepts": setting.number("concept_classifier.accuracy")
                 if len(classified) > 1
@@ -64,13 +56,16 @@ def audit_table(study: Study) -> Table:
     if len({json.dumps(run.config["data.concepts"]) for run in study.runs}) > 1:
         baselines = [{"task_accuracy": figures["task_accuracy"]} for figures in baselines]
     baselines = [same[0] for same in grouped(baselines, json.dumps)]
-    rows.append({"Model": "trivial baseline", **_metric_cells(baselines)})
+    rows.append({"Model": "trivial baseline", **metric_cells(baselines)})
     if len(classified) == 1:
         title = next(filter(None, (run.value("concept_classifier.title") for run in study.runs)), None)
-        rows.append(
-            {"Model": title or "classifier on true concepts", "Task accuracy": over_seeds(classified)}
-        )
-    return Table.of("audit", rows)
+        rows.append({"Model": title or "classifier on true concepts", "Task accuracy": over_runs(classified)})
+    topics = dict.fromkeys(rows[0], _FOLLOWING) | metric_topics()
+    return Table.of("audit", rows, references=len(rows) - len(study.settings), topics=topics)
+
+
+def verdict_badge(verdict: Verdict | None) -> Badge | None:
+    return Badge(KINDS[verdict.kind], verdict.kind) if verdict else None
 
 
 def other_data_table(study: Study) -> Table | None:
@@ -80,11 +75,12 @@ def other_data_table(study: Study) -> Table | None:
         for audits in grouped(every_audit, lambda audit: (audit.data.fingerprint, audit.split)):
             rows.append(
                 {"Model": setting.label, "Data": _data_name(audits[0].data), "Split": audits[0].split}
-                | {"Seeds": _count(len(audits))}
-                | {"Left out as trained on": over_seeds((audit.left_out for audit in audits), COUNT)}
-                | _metric_cells([audit.metrics for audit in audits])
+                | {"Runs": count(len(audits))}
+                | {"Left out as trained on": over_runs((audit.left_out for audit in audits), COUNT)}
+                | metric_cells([audit.metrics for audit in audits])
             )
-    return Table.of("other-data", rows) if rows else None
+    topics = dict.fromkeys(("Runs", "Left out as trained on"), _FOLLOWING) | metric_topics()
+    return Table.of("other-data", rows, keys=3, topics=topics) if rows else None
 
 
 def overlap_notes(study: Study) -> dict[str, list[str]]:
@@ -156,66 +152,23 @@ def weight_table(run: Run, name: str) -> Table | None:
             rows.append({"Class": label, "Concept": concept, "Weight": Number(weight, style="+.3f")})
         if not weights:
             rows.append({"Class": label, "Concept": "(none)"})
-    return Table.of(name, rows)
-
-
-def subgroup_table(study: Study, *, private: bool = False) -> Table | None:
-    """The subgroups that may be passed on, or else the `private` rest. An interval is one run's, so it is
-    shown only where there is no other."""
-    rows: list[dict[str, Cell]] = []
-    for setting in study.settings:
-        by_column = (pair for run in setting.runs if run.audit for pair in run.audit.subgroups.items())
-        for pairs in grouped(by_column, lambda pair: pair[0]):
-            column = pairs[0][0]
-            values = grouped(
-                (group for _, table in pairs for group in table.groups), lambda group: group.value
-            )
-            means = {
-                seeds[0].value: statistics.fmean(seed["task_accuracy"] or 0 for seed in seeds)
-                for seeds in values
-            }
-            worst = min(means, key=lambda value: (value == UNKNOWN, means[value]))
-            for seeds in values:
-                first, *others = seeds
-                exposing = any(_exposes_individuals(column, seed, len(values)) for seed in seeds)
-                if exposing != private:
-                    continue
-                figures = _metric_cells([seed.metrics for seed in seeds])
-                low, high = (None, None) if others else map(Number, first.interval)
-                rows.append(
-                    {"Model": setting.label, "Column": column, "Value": first.value}
-                    | {"Samples": over_seeds((seed.samples for seed in seeds), COUNT)}
-                    | {"Task accuracy": None, "95% interval, from": low, "to": high, **figures}
-                    | {"Worst": "worst" if first.value == worst else None}
-                )
-    return Table.of("subgroups", rows) if rows else None
-
-
-def _exposes_individuals(column: str, subgroup: Subgroup, subgroups: int) -> bool:
-    """Where the shards have no `group` to count people by, the column itself may be their ids. So may one
-    that is named for people, since a `group` can be less than a person, such as a lesion or a visit."""
-    if without_folders(subgroup.value) != subgroup.value or _PERSON.fullmatch(column):
-        return True
-    if subgroup.individuals is not None:
-        return subgroup.individuals < LEAST_INDIVIDUALS
-    may_be_ids = column != "label" and (subgroups > MOST_UNCOUNTED_SUBGROUPS or _IDENTIFIER.fullmatch(column))
-    return subgroup.samples < LEAST_INDIVIDUALS or bool(may_be_ids)
+    return Table.of(name, rows, keys=2)
 
 
 def class_table(setting: Setting, name: str) -> Table | None:
     every_class = (scores for run in setting.runs if run.audit for scores in run.audit.classes)
     rows: list[dict[str, Cell]] = [
-        {"Class": seeds[0].name, "Samples": over_seeds((seed.samples for seed in seeds), COUNT)}
-        | {title: over_seeds(seed[key] for seed in seeds) for key, title in PER_CLASS.items()}
-        | {"Most often taken for": _commonest_mistake(seeds)}
-        for seeds in grouped(every_class, lambda scores: scores.name)
+        {"Class": runs[0].name, "Samples": over_runs((run.samples for run in runs), COUNT)}
+        | {title: over_runs(run[key] for run in runs) for key, title in PER_CLASS.items()}
+        | {"Most often taken for": _commonest_mistake(runs)}
+        for runs in grouped(every_class, lambda scores: scores.name)
     ]
     return Table.of(name, rows) if rows else None
 
 
-def _commonest_mistake(seeds: Sequence[ClassScores]) -> str | None:
-    counts = sum((Counter(seed.predicted_as) for seed in seeds), Counter[str]())
-    return next((name for name, _ in counts.most_common() if name != seeds[0].name), None)
+def _commonest_mistake(runs: Sequence[ClassScores]) -> str | None:
+    counts = sum((Counter(run.predicted_as) for run in runs), Counter[str]())
+    return next((name for name, _ in counts.most_common() if name != runs[0].name), None)
 
 
 def correlation_table(study: Study) -> Table | None:
@@ -230,7 +183,7 @@ def correlation_table(study: Study) -> Table | None:
     rows: list[dict[str, Cell]] = []
     for width, runs in groups.items():
         if len(runs) >= LEAST_RUNS_FOR_CORRELATION:
-            rows.append({"Side channel width": width, "Runs": _count(len(runs))})
+            rows.append({"Side channel width": width, "Runs": count(len(runs))})
             for condition in ("true_concepts", "random_concepts"):
                 for key, heading in LEAKAGE_SHOWN.items():
                     name = f"{METRICS[condition].title} and {heading.removesuffix(' (nats)')}"
@@ -270,12 +223,10 @@ def intervals_table(run: Run, name: str) -> Table | None:
     rows: list[dict[str, Cell]] = [
         {
             "Condition": METRICS[key].title,
-            "Accuracy": over_seeds([run.audit[key]]),
-            "95% interval, from": Number(low),
-            "to": Number(high),
+            "Accuracy": Number(run.audit[key] or 0, interval=interval),
             "Chance": Number(run.audit.chance[key]),
         }
-        for key, (low, high) in run.audit.intervals.items()
+        for key, interval in run.audit.intervals.items()
     ]
     return Table.of(name, rows)
 
@@ -285,20 +236,33 @@ def concept_table(setting: Setting, name: str) -> Table | None:
     concepts = grouped(every_concept, lambda concept: concept.name)
     has_groups = any(first.group != first.name for first, *_ in concepts)
     rows: list[dict[str, Cell]] = [
-        {"Concept": seeds[0].name, "Group": seeds[0].group if has_groups else None}
-        | {"Known": _count(seeds[0].known)}
-        | {title: over_seeds(seed[key] for seed in seeds) for key, title in PER_CONCEPT.items()}
-        for seeds in concepts
+        {"Concept": runs[0].name, "Group": runs[0].group if has_groups else None}
+        | {"Known": over_runs((run.known for run in runs), COUNT)}
+        | {title: over_runs(run[key] for run in runs) for key, title in PER_CONCEPT.items()}
+        for runs in concepts
     ]
-    return Table.of(name, rows) if rows else None
+    effects = [PER_CONCEPT[key] for key in ("causal_effect", "changes_label", "gain")]
+    topics = {heading: "How well is it predicted?" for row in rows for heading in row}
+    topics |= dict.fromkeys(effects, "What does it do to the label?")
+    return Table.of(name, rows, topics=topics) if rows else None
 
 
-def _metric_cells(seeds: Sequence[Figures]) -> dict[str, Cell]:
+def metric_cells(runs: Sequence[Figures]) -> dict[str, Cell]:
     shown = [METRICS[name] for name in dict.fromkeys([*CONDITIONS, *METRICS]) if METRICS[name].in_report]
     return {
-        metric.title: over_seeds((seed.get(metric.name) for seed in seeds), metric.format) for metric in shown
+        metric.title: over_runs((run.get(metric.name) for run in runs), metric.format) for metric in shown
     }
 
 
-def _count(value: int) -> Number:
-    return Number(value, style=COUNT)
+def metric_topics() -> dict[str, list[str]]:
+    """The task accuracy stands under two of them, since every intervention is compared with it."""
+    following = [name for name in METRICS if name.startswith((*CONDITIONS, "correction_gain"))]
+    concepts = [
+        name for name in METRICS if re.search("concept|attribute|book", name) and name not in following
+    ]
+    references = ["Verdict", "Chance", "Classifier on true concepts"]
+    return {
+        "How good is the label?": [METRICS["task_accuracy"].title],
+        "Does the label follow the concepts?": [*(METRICS[name].title for name in following), *references],
+        "How good are the concepts?": [METRICS[name].title for name in concepts],
+    }

@@ -11,7 +11,7 @@ from conceptry.trainer.metrics.statistics import Array, unpacked
 from conceptry.trainer.metrics.table import METRICS
 from conceptry.trainer.report.settings import Setting, Study, grouped
 from conceptry.trainer.report.sources import Run
-from conceptry.trainer.report.tables import COUNT, Cell, Number, Table
+from conceptry.trainer.report.tables import Cell, Number, Table, count
 
 
 class Difference(NamedTuple):
@@ -48,17 +48,13 @@ def differences_table(study: Study) -> Table | None:
     for setting, other in combinations(study.featured, 2):
         if not (pairs := _pairs(setting, other)):
             continue
-        rows.append({"Model": setting.label, "Less": other.label, "Pairs": Number(len(pairs), style=COUNT)})
+        rows.append({"Model": setting.label, "Less": other.label, "Pairs": count(len(pairs))})
         # All folds share the test split, and each has its own validation split.
         folds = grouped(pairs, lambda pair: pair[0].split == "val" and pair[0].replicate[0])
         for name in PAIRED:
-            difference = paired_difference([_gains(fold, name) for fold in folds])
-            title = METRICS[name].title
-            headings = title, f"{title}, from", f"{title}, to"
-            rows[-1] |= {
-                key: Number(value, style="+.3f") for key, value in zip(headings, difference, strict=True)
-            }
-    return Table.of("differences", rows) if rows else None
+            mean, low, high = paired_difference([_gains(fold, name) for fold in folds])
+            rows[-1][METRICS[name].title] = Number(mean, style="+.3f", interval=(low, high))
+    return Table.of("differences", rows, keys=2) if rows else None
 
 
 def _pairs(first: Setting, second: Setting) -> list[tuple[Run, Run]]:

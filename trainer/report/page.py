@@ -10,15 +10,19 @@ from typing import Any
 
 from conceptry.trainer.distributed.devices import choose_device, torch_settings, versions
 from conceptry.trainer.evaluation.results import Verdict
-from conceptry.trainer.report import contents, figures
+from conceptry.trainer.network.registry import short_model_name
+from conceptry.trainer.report import contents, drawing, figures, glossary
 from conceptry.trainer.report.differences import differences_table
-from conceptry.trainer.report.figures import Picture
+from conceptry.trainer.report.drawing import Picture
 from conceptry.trainer.report.folder import EXAMPLES_NAME, PAGE_NAME, ReportFolder
 from conceptry.trainer.report.gallery import examples
 from conceptry.trainer.report.settings import Setting, Study, studies
 from conceptry.trainer.report.sources import gather
+from conceptry.trainer.report.subgroups import subgroup_table
 from conceptry.trainer.report.tables import Table
 from conceptry.trainer.report.templates import environment
+from conceptry.trainer.report.trade_off import TradeOff
+from conceptry.trainer.report.trials import search_section
 from conceptry.utils.locations import last_name, without_folders
 from conceptry.utils.outputs import sealed
 
@@ -57,19 +61,23 @@ def write_report(
         log.warning(
             "The runs were trained on %d different data sets, which are reported apart.", len(all_studies)
         )
-    with figures.styled(), torch_settings(choose_device()):
+    with drawing.styled(), torch_settings(choose_device()):
         parts = [
             _part(study, f"data{number}-" if len(all_studies) > 1 else "")
             for number, study in enumerate(all_studies, start=1)
         ]
-    if not title:
-        names = [folder.resolve().name for folder in folders]
-        title = ", ".join(names if len(names) <= 4 else [*names[:4], "…"])
-    files = dict(file for part in parts for file in _files(part, part["prefix"]))
-    templates, version = environment(), versions()["conceptry"]
+        files = dict(file for part in parts for file in _files(part, part["prefix"]))
+    names = [folder.resolve().name for folder in folders]
+    context = {
+        "title": title or _title(all_studies),
+        "folders": names if len(names) <= 4 else [*names[:4], "…"],
+        "parts": parts,
+        "sources": sources,
+        "version": versions()["conceptry"],
+    }
+    templates = environment()
     for name in (EXAMPLES_NAME, PAGE_NAME):
-        page = templates.get_template(name).render(title=title, parts=parts, sources=sources, version=version)
-        files[name] = sealed(page.encode(errors="replace"))
+        files[name] = sealed(templates.get_template(name).render(context).encode(errors="replace"))
     destination.write(files)
     featured = [setting for study in all_studies for setting in study.featured]
     for setting in featured:
@@ -81,14 +89,48 @@ def write_report(
     )
 
 
-def _part(study: Study, prefix: str) -> dict[str, Any]:
-    first = study.runs[0]
+def _title(all_studies: Sequence[Study]) -> str:
+    """What was trained, and on which data: a folder's name seldom says either."""
+    settings = [setting for study in all_studies for setting in study.settings]
+    models = list(
+        dict.fromkeys(short_model_name(setting.runs[0].config["model.name"]) for setting in settings)
+    )
+    subject = _listed(models, "models")
+    if all(map(_is_one_search, all_studies)):
+        subject = f"A search over {subject}"
+    elif len(settings) > len(models):
+        subject = f"{len(settings)} settings of {subject}"
+    elif len(settings) == 1:
+        subject = glossary.model_title(settings[0].runs[0].config)
+    return f"{subject} on {_listed(list(dict.fromkeys(map(_data_name, all_studies))), 'data sets')}"
+
+
+def _listed(names: Sequence[str], plural: str) -> str:
+    return " and ".join(names) if len(names) <= 2 else f"{len(names)} {plural}"
+
+
+def _data_name(study: Study) -> str:
     source = next(filter(None, (run.value("data.source") for run in study.runs)), None)
+    return last_name(study.runs[0].config["data.path"]) if source in (None, "table", "webdataset") else source
+
+
+def _is_one_search(study: Study) -> bool:
+    return len(study.searches) == 1 and all(study.searches[0].holds(run.folder.path) for run in study.runs)
+
+
+def _part(study: Study, prefix: str) -> dict[str, Any]:
+    one_search = _is_one_search(study)
     return {
         "prefix": prefix,
         "study": study,
-        "first": first,
-        "source": last_name(first.config["data.path"]) if source in (None, "table", "webdataset") else source,
+        "first": study.runs[0],
+        "source": _data_name(study),
+        "names": glossary.name_terms(study),
+        "sizes": [run.scores.samples for run in study.runs],
+        "searches": [
+            search_section(search, study, "" if one_search else f"search{number}-")
+            for number, search in enumerate(study.searches, start=1)
+        ],
         "cached": any(run.value("cost.includes_backbone") is False for run in study.runs),
         "kinds": Counter(verdicts[0].kind for setting in study.settings if (verdicts := setting.verdicts())),
         "audit": contents.audit_table(study),
@@ -97,13 +139,13 @@ def _part(study: Study, prefix: str) -> dict[str, Any]:
         "differences": differences_table(study),
         "head": contents.head_table(study),
         "labelled_by": sorted({without_folders(run.scores.labelled_by or "") for run in study.runs} - {""}),
-        "subgroups": contents.subgroup_table(study),
-        "private": {"subgroups": contents.subgroup_table(study, private=True)},  # becomes no file
+        "subgroups": subgroup_table(study),
+        "private": {"subgroups": subgroup_table(study, private=True)},  # becomes no file
         "curves": figures.curves(study),
         "corrupted": figures.corrupted_curves(study),
         "concept_leakage": contents.concept_leakage_table(study),
         "residual_size": figures.residual_size(study),
-        "pareto": figures.pareto(study),
+        "trade_off": None if one_search else TradeOff.of(study),
         "leakage": contents.leakage_table(study),
         "correlation": contents.correlation_table(study),
         "scatter": figures.correlation(study),
@@ -133,10 +175,13 @@ def _model(setting: Setting, number: int) -> dict[str, Any]:
 
 def _files(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, bytes]]:
     for item in section.values():
-        if isinstance(item, Picture):
-            yield f"figures/{prefix}{item.name}.pdf", item.pdf
+        if isinstance(item, Picture | TradeOff):
+            yield (
+                f"figures/{prefix}{item.name}.pdf",
+                (item if isinstance(item, Picture) else item.picture).pdf,
+            )
         elif isinstance(item, Table):
             for suffix, text in item.forms().items():
                 yield f"tables/{prefix}{item.name}.{suffix}", text.encode(errors="replace")
-    for model in section.get("models", ()):
-        yield from _files(model, prefix)
+    for inner in (*section.get("searches", ()), *section.get("models", ())):
+        yield from _files(inner, prefix)

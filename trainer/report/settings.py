@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from conceptry.trainer.config.changes import FREE_KEYS
 from conceptry.trainer.evaluation.results import Verdict
-from conceptry.trainer.metrics.statistics import pareto_front
 from conceptry.trainer.network.registry import short_model_name
-from conceptry.trainer.report.sources import Goal, Remark, Run, Sources
+from conceptry.trainer.report.searches import Search, Trial
+from conceptry.trainer.report.sources import Remark, Run, Sources
 from conceptry.trainer.report.tables import Number
 from conceptry.utils.locations import last_name, without_folders
 from conceptry.utils.text import natural_order
@@ -21,8 +21,7 @@ T = TypeVar("T")
 RESIDUAL_KEY, DISENTANGLER_KEY = "model.residual_size", "model.disentangler.name"
 MOST_FEATURED, MOST_FEATURED_OF_SEARCH, MOST_SERIES = 16, 6, 14
 _ABOUT_LABELS = ("data.concepts", "data.exclusive_groups", "data.concept_share", "data.fold")
-_PATH_KEYS = ("backbone.weights", "train.init_from")
-TRADE_OFF = (Goal(metric="random_concepts", mode="min"), Goal(metric="task_accuracy", mode="max"))
+_PATH_KEYS = ("backbone.weights", "train.init_from", "data.path")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +31,30 @@ class Setting:
     runs: list[Run]  # in the order of their folds and seeds
     label: str
     family: str  # the label without the residual's size
+    keys: Sequence[str] = ()  # of the config, that set it apart
+
+    @property
+    def seeds(self) -> int:
+        return len({run.replicate[1] for run in self.runs})
+
+    @property
+    def folds(self) -> int:
+        """0 without cross-validation."""
+        return len({run.replicate[0] for run in self.runs} - {""})
+
+    @property
+    def replicates(self) -> str:
+        """What several runs of it are, in the plural."""
+        return "seeds" if self.folds < 2 else "folds" if self.seeds == 1 else "runs"
 
     def number(self, key: str, style: str = ".3f") -> Number | None:
-        return over_seeds((run.value(key) for run in self.runs), style)
+        return over_runs((run.value(key) for run in self.runs), style)
 
     def validation(self, metric: str) -> Number | None:
-        return over_seeds(run.validation.get(metric) for run in self.runs)
+        return over_runs(run.validation.get(metric) for run in self.runs)
 
     def verdicts(self) -> list[Verdict]:
-        """The seeds' verdicts, led by the median one of the commonest kind. A tie goes to a flag."""
+        """The runs' verdicts, led by the median one of the commonest kind. A tie goes to a flag."""
         verdicts = [run.scores.verdict for run in self.runs if run.scores.verdict]
         counts = Counter(verdict.kind for verdict in verdicts)
         verdicts.sort(
@@ -59,7 +73,8 @@ class Study:
     settings: list[Setting]
     featured: list[Setting]  # those that get a verdict card, curves and a gallery
     best: list[Setting]  # as a search chose them
-    axes: tuple[Goal, Goal]  # of the trade-off's figure
+    searches: list[Search]
+    trials: dict[Setting, Trial]  # a trial of each setting that a search tried
 
     @property
     def series(self) -> list[tuple[str, list[Setting]]]:
@@ -69,20 +84,6 @@ class Study:
             return [(family[0].family, family) for family in families]
         kinds = grouped(self.settings, lambda setting: _name(setting.runs[0].config))
         return [(_name(kind[0].runs[0].config), kind) for kind in kinds]
-
-    @property
-    def front(self) -> list[Setting]:
-        """The settings that no other beats on both axes' validation means, from left to right."""
-        signs = [1 if axis.mode == "max" else -1 for axis in self.axes]
-        gains = {setting: (signs[0] * x.value, signs[1] * y.value) for setting, (x, y) in self.points.items()}
-        return sorted(pareto_front(gains), key=lambda setting: signs[0] * gains[setting][0])
-
-    @property
-    def points(self) -> dict[Setting, tuple[Number, Number]]:
-        pairs = {
-            setting: [setting.validation(axis.metric) for axis in self.axes] for setting in self.settings
-        }
-        return {setting: (x, y) for setting, (x, y) in pairs.items() if x and y}
 
     @property
     def showcase(self) -> Setting:
@@ -99,11 +100,14 @@ class Study:
         return [run for setting in self.settings for run in setting.runs]
 
 
-def over_seeds(values: Iterable[float | None], style: str = ".3f") -> Number | None:
-    present = [value for value in values if value is not None]
-    if not present:
+def over_runs(values: Iterable[float | None], style: str = ".3f") -> Number | None:
+    """Give a value for every run, also None, so that the figure can say when it rests on fewer."""
+    asked = list(values)
+    if not (present := [value for value in asked if value is not None]):
         return None
-    return Number(statistics.fmean(present), statistics.stdev(present) if len(present) > 1 else None, style)
+    deviation = statistics.stdev(present) if len(present) > 1 else None
+    runs = (len(present), len(asked)) if len(present) < len(asked) else None
+    return Number(statistics.fmean(present), deviation, style, runs=runs)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -125,6 +129,7 @@ def _study(runs: list[Run], sources: Sources) -> Study:
             _one_for_each_seed(group, sources),
             _label(choices, everyone),
             _label(choices, everyone, RESIDUAL_KEY),
+            _telling_keys(choices, everyone),
         )
         for group, choices in zip(groups, everyone, strict=True)
     ]
@@ -132,23 +137,25 @@ def _study(runs: list[Run], sources: Sources) -> Study:
         key=lambda setting: [natural_order(name, decimals=True) for name in (setting.family, setting.label)]
     )
     setting_of = {run.folder.path.resolve(): setting for setting in settings for run in setting.runs}
-    best: list[Setting] = []
-    front: list[Setting] = []
-    axes = TRADE_OFF
-    for search in sources.searches:
-        best += [setting_of[path] for path in search.trials(search.record.best) if path in setting_of]
-        front += [setting_of[path] for path in search.trials(search.record.pareto) if path in setting_of]
-        goals = [goal for goal in search.record.objectives if goal.metric in runs[0].validation]
-        axes = (goals[1], goals[0]) if len(goals) > 1 else axes
+    searches = [search for search in sources.searches if any(search.holds(run.folder.path) for run in runs)]
+    tried = [
+        (search.record, trial, setting)
+        for search in searches
+        for trial in search.trials
+        if (setting := setting_of.get(trial.folder.resolve()))
+    ]
+    best = [setting for record, trial, setting in tried if trial.name in record.best]
+    front = [setting for record, trial, setting in tried if trial.name in record.pareto]
     by_accuracy = sorted(settings, key=validation_accuracy, reverse=True)
-    if (best or front) and not any(search.record.winners for search in sources.searches):
+    if (best or front) and not any(search.record.winners for search in searches):
         rest = [setting for setting in by_accuracy if setting in front and setting not in best]
         count = min(len(rest), MOST_FEATURED_OF_SEARCH - 1)
         spread = [rest[place * len(rest) // count] for place in range(count)]
         featured = list(dict.fromkeys([*best, *spread, *by_accuracy]))[:MOST_FEATURED_OF_SEARCH]
     else:
         featured = [setting for setting in settings if setting in by_accuracy[:MOST_FEATURED]]
-    return Study(settings, featured, list(dict.fromkeys(best)), axes)
+    trials = {setting: trial for _, trial, setting in tried}
+    return Study(settings, featured, list(dict.fromkeys(best)), searches, trials)
 
 
 def validation_accuracy(setting: Setting) -> float:
@@ -181,9 +188,9 @@ def _about_input(key: str) -> bool:
     return key.startswith(("data.", "backbone."))
 
 
-def _label(choices: dict[str, Any], everyone: Sequence[dict[str, Any]], without: str = "") -> str:
-    """The model's name and disentangler, the keys that set it apart from others that share those, and
-    any way in which its input is not everyone's."""
+def _telling_keys(choices: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> list[str]:
+    """Those that set it apart from others of its model and disentangler, and any way in which its input
+    is not everyone's."""
     peers = [other for other in everyone if _name(other) == _name(choices)]
 
     def differs(key: str) -> bool:
@@ -191,7 +198,12 @@ def _label(choices: dict[str, Any], everyone: Sequence[dict[str, Any]], without:
         compared = everyone if _about_input(key) else peers
         return any(other.get(key, absent) != choices[key] for other in compared)
 
-    keys = [key for key in choices if key != without and differs(key)]
+    return [key for key in choices if differs(key)]
+
+
+def _label(choices: dict[str, Any], everyone: Sequence[dict[str, Any]], without: str = "") -> str:
+    """The model's name and disentangler, and its telling keys, except those that are not set."""
+    keys = [key for key in _telling_keys(choices, everyone) if key != without and choices[key] is not None]
     endings = Counter(key.rpartition(".")[2] for key in choices)
     parts = [_name(choices)]
     for key in keys:
@@ -203,6 +215,10 @@ def _label(choices: dict[str, Any], everyone: Sequence[dict[str, Any]], without:
             text += f" ({hashlib.sha256(json.dumps(choices[key]).encode()).hexdigest()[:6]})"  # two of a name
         parts.append(f"{ending if endings[ending] == 1 else key}={text}")
     return ", ".join(parts)
+
+
+def shown_value(key: str, value: Any) -> str:
+    return "not set" if value is None else _brief(_public(key, value))
 
 
 def _public(key: str, value: Any) -> Any:

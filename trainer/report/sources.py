@@ -1,59 +1,25 @@
 """Finds the runs that a report is about, and gives each its audit."""
 
-import csv
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, NamedTuple
 
 from conceptry.trainer.config.documents import flatten
-from conceptry.trainer.config.stored import SEARCH_VERSION
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.evaluate import FORMAT_VERSION as AUDIT_VERSION
 from conceptry.trainer.evaluation.evaluate import audit_run, stored_audits
 from conceptry.trainer.evaluation.results import RunAudit, Scores
 from conceptry.trainer.metrics.table import Figures
+from conceptry.trainer.report.searches import COMPLETED, SEARCH_FILE, Search
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import DamagedFile, UserError
-from conceptry.utils.files import read_json
 
 log = logging.getLogger(__name__)
-SEARCH_FILE = "search.json"
-COMPLETED = "completed"
-
-
-class Goal(BaseModel):
-    """A metric, and the direction in which it is better."""
-
-    metric: str
-    mode: Literal["max", "min"]
-
-
-class SearchRecord(BaseModel):
-    """What a report reads of search.json. The lists hold trials' names."""
-
-    objective: str
-    objectives: list[Goal]
-    best: list[str]
-    pareto: list[str]
-    winners: list[str] = []  # under `search.retrain`, the trials of each variant's best setting
-
-
-@dataclass(frozen=True)
-class Search:
-    """A search that the report covers."""
-
-    path: Path
-    record: SearchRecord
-
-    def trials(self, names: Sequence[str]) -> list[Path]:
-        return [(self.path / "trials" / name).resolve() for name in names]
 
 
 @dataclass(frozen=True)
@@ -76,6 +42,12 @@ class Run:
     def replicate(self) -> tuple[str, int]:
         """Its fold and seed, in which alone a setting's runs differ."""
         return self.config.get("data.fold") or "", self.config["run.seed"]
+
+    @property
+    def name(self) -> str:
+        """Among its setting's runs."""
+        fold, seed = self.replicate
+        return f"seed {seed} on fold {fold}" if fold else f"seed {seed}"
 
     @property
     def images_fingerprint(self) -> str:
@@ -149,24 +121,19 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def _completed_trials(path: Path, sources: Sources) -> list[Path]:
-    try:
-        record = SearchRecord.model_validate(read_json(path / SEARCH_FILE, SEARCH_VERSION))
-        with (path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
-            rows = [(row["trial"], row["status"], row["reason"]) for row in csv.DictReader(file, restval="")]
-    except (ValidationError, OSError, KeyError, UnicodeError, csv.Error) as error:
-        raise UserError(
-            f"The search in {path} lacks a whole {SEARCH_FILE} or results.csv ({type(error).__name__}). "
-            f"Its command writes them again; or report on {path / 'trials'}."
-        ) from error
-    sources.searches.append(Search(path, record))
-    if record.winners:  # the other trials served only to choose these
-        rows = [row for row in rows if row[0] in record.winners or row[1] not in (COMPLETED, "stopped")]
+    search = Search.read(path)
+    sources.searches.append(search)
+    trials = search.trials
+    if winners := search.record.winners:  # the others are only listed, so their test scores stay unread
+        trials = [
+            trial for trial in trials if trial.name in winners or trial.status not in (COMPLETED, "stopped")
+        ]
     sources.left_out += [
-        Remark(path / "trials" / trial, f"Its status is {status}.", reason)
-        for trial, status, reason in rows
-        if status != COMPLETED
+        Remark(trial.folder, f"Its status is {trial.status}.", trial.reason)
+        for trial in trials
+        if trial.status != COMPLETED
     ]
-    completed = [path / "trials" / trial for trial, status, _ in rows if status == COMPLETED]
+    completed = [trial.folder for trial in trials if trial.status == COMPLETED]
     return [*completed, *_run_folders(path / "retrained")]
 
 

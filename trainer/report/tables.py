@@ -1,27 +1,16 @@
 """A table, and its CSV, LaTeX and Markdown forms. In each of them a user's text stays text."""
 
+import math
 import re
-import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from conceptry.trainer.report import latex
 from conceptry.utils.spreadsheets import csv_text
 
 COUNT = ",.0f"
-LATEX_LINE, LATEX_CELL = 78, 22  # characters in 345 pt, and in a cell before it wraps
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    # These would be read as an argument of the line break before them.
-    "[": "{[}",
-    "*": "{*}",
-    "²": r"\textsuperscript{2}",
-}
+MOST_COLUMNS = 13  # side by side on the page
 
 
 @dataclass(frozen=True)
@@ -29,17 +18,55 @@ class Number:
     """A figure in a table. `style` is its format specification."""
 
     value: float
-    deviation: float | None = None  # over seeds
+    deviation: float | None = None  # over runs
     style: str = ".3f"
+    interval: tuple[float, float] | None = None
+    runs: tuple[int, int] | None = None  # how many of its row's runs have it, where not all do
+    samples: float | None = None  # behind it, where those are not its row's
 
-    def parts(self) -> list[str]:
-        """The value and any deviation, formatted. A count that never varies has none."""
-        plain = self.deviation is None or (self.deviation == 0 and self.style == COUNT)
-        shown = (self.value,) if plain else (self.value, self.deviation)
-        return [format(part, re.sub(r"^\+?", r"\g<0>z", self.style)) for part in shown]
+    def lines(self) -> list[str]:
+        """The value, and then all that qualifies it. A count that never varies has no deviation."""
+        lines = [self._formatted(self.value)]
+        if self.deviation is not None and (self.deviation or self.style != COUNT):
+            lines.append(f"± {self._formatted(self.deviation)}")
+        if self.interval:
+            lines.append("({} to {})".format(*map(self._formatted, self.interval)))
+        if self.samples is not None:
+            lines.append(f"(n = {self.samples:{COUNT}})")
+        if self.runs:
+            lines.append("({} of {} runs)".format(*self.runs))
+        return lines
+
+    def fields(self) -> dict[str, float | None]:
+        """By what its column in a CSV file adds to the heading."""
+        low, high = self.interval or (None, None)
+        counts = {" (samples)": self.samples, " (runs)": self.runs[0] if self.runs else None}
+        return {"": self.value, " (sd)": self.deviation, ", from": low, ", to": high} | counts
+
+    def _formatted(self, value: float) -> str:
+        return format(value, re.sub(r"^\+?", r"\g<0>z", self.style))
 
 
-Cell = str | Number | None
+def count(value: int) -> Number:
+    return Number(value, style=COUNT)
+
+
+@dataclass(frozen=True)
+class Badge:
+    """Words that stand out on the page. `tone` is a class of report.css."""
+
+    text: str
+    tone: str
+
+
+Cell = str | Number | Badge | None
+
+
+class Part(NamedTuple):
+    """Columns that the page shows side by side."""
+
+    topic: str
+    columns: list[int]
 
 
 @dataclass(frozen=True)
@@ -49,90 +76,80 @@ class Table:
     name: str  # of its files
     headings: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    keys: int = 1  # so many first columns say what a row is, and each part of a wide table repeats them
+    references: int = 0  # so many last rows are there to compare with, and are not sorted
+    # The headings under each topic, which has its own parts. The first topic also takes all that none lists.
+    topics: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    terms: Mapping[str, str] = field(default_factory=dict)  # the meanings of headings that only it has
 
     @classmethod
-    def of(cls, name: str, rows: Sequence[dict[str, Cell]]) -> "Table":
+    def of(cls, name: str, rows: Sequence[Mapping[str, Cell]], **layout: Any) -> "Table":
         """From rows keyed by heading. A column with no value is left out."""
         headings = dict.fromkeys(heading for row in rows for heading in row)
         kept = [heading for heading in headings if any(row.get(heading) is not None for row in rows)]
-        return cls(name, kept, [[row.get(heading) for heading in kept] for row in rows])
+        return cls(name, kept, [[row.get(heading) for heading in kept] for row in rows], **layout)
 
     def numeric(self, column: int) -> bool:
         return any(isinstance(row[column], Number) for row in self.rows)
+
+    def parts(self) -> list[Part]:
+        parts = []
+        for topic, columns in self._by_topic().items():
+            pieces = math.ceil(len(columns) / (MOST_COLUMNS - self.keys))
+            size = math.ceil(len(columns) / pieces)
+            for start in range(0, len(columns), size):
+                parts.append(
+                    Part("" if start else topic, [*range(self.keys), *columns[start : start + size]])
+                )
+        return parts or [Part("", list(range(self.keys)))]
+
+    def rows_of(self, part: Part, *, references: bool) -> list[Sequence[Cell]]:
+        """A reference is shown only in the parts where it has a figure."""
+        first_reference = len(self.rows) - self.references
+        if not references:
+            return list(self.rows[:first_reference])
+        figures = part.columns[self.keys :]
+        return [row for row in self.rows[first_reference:] if any(row[column] for column in figures)]
 
     def forms(self) -> dict[str, str]:
         """By file suffix."""
         return {"csv": self._csv(), "tex": self._latex(), "md": self._markdown()}
 
+    def _by_topic(self) -> dict[str, list[int]]:
+        figures = {heading: column for column, heading in enumerate(self.headings) if column >= self.keys}
+        topics = {topic: set(headings) for topic, headings in self.topics.items()} or {"": set()}
+        next(iter(topics.values())).update(set(figures).difference(*topics.values()))
+        columns = {
+            topic: [column for heading, column in figures.items() if heading in headings]
+            for topic, headings in topics.items()
+        }
+        return {topic: listed for topic, listed in columns.items() if listed}
+
     def _csv(self) -> str:
-        """At full precision, with a deviation in a column of its own."""
+        """At full precision, with all that qualifies a figure in columns of its own."""
         columns: list[list[str | float | None]] = []
         for index, heading in enumerate(self.headings):
-            cells = [row[index] for row in self.rows]
-            columns.append([heading, *(cell.value if isinstance(cell, Number) else cell for cell in cells)])
-            deviations = [cell.deviation if isinstance(cell, Number) else None for cell in cells]
-            if any(deviation is not None for deviation in deviations):
-                columns.append([f"{heading} (sd)", *deviations])
+            cells = [_fields(row[index]) for row in self.rows]
+            for suffix in dict.fromkeys(suffix for cell in cells for suffix in cell):
+                if any(cell.get(suffix) is not None for cell in cells):
+                    columns.append([heading + suffix, *(cell.get(suffix) for cell in cells)])
         return csv_text(map(_whole_as_int, row) for row in zip(*columns, strict=True))
 
     def _latex(self) -> str:
-        """As many tabulars, one below the other, as it takes to fit a one-column article."""
-        plain = self._texts(str, " + ")
-        widths = [
-            min(LATEX_CELL, max(*(len(row[column]) for row in plain[1:]), *map(len, _heading_lines(heading))))
-            for column, heading in enumerate(self.headings)
+        columns = [
+            latex.Column(one_line(heading), [_lines(row[index]) for row in self.rows], self.numeric(index))
+            for index, heading in enumerate(self.headings)
         ]
-        blocks: list[list[int]] = [[0]]
-        for column in range(1, len(widths)):
-            line_width = sum(widths[member] + 2 for member in (*blocks[-1], column))
-            if len(blocks[-1]) > 1 and line_width > LATEX_LINE:
-                blocks.append([0])
-            blocks[-1].append(column)
-        tabulars = "\n\\par\\medskip\\noindent\n".join(self._tabular(block, widths) for block in blocks)
-        start = [r"% Needs \usepackage{booktabs}.", r"{\footnotesize\setlength{\tabcolsep}{4pt}\noindent"]
-        return "\n".join([*start, tabulars, "}", ""])
-
-    def _tabular(self, columns: Sequence[int], widths: Sequence[int]) -> str:
-        def wrapped(column: int, text: str) -> str:
-            if widths[column] < LATEX_CELL or self.numeric(column):
-                return text
-            return (
-                r"\parbox[t]{10.5em}{\raggedright\strut "
-                + re.sub(r"(\\_|[=/:])", r"\1\\allowbreak{}", text)
-                + r"\strut}"
-            )
-
-        def heading(column: int) -> str:
-            lines = list(map(_latex_text, _heading_lines(self.headings[column])))
-            side, stacked = "r" if self.numeric(column) else "l", r" \\ ".join(lines)
-            return rf"\shortstack[{side}]{{{stacked}}}" if len(lines) > 1 else stacked
-
-        def line(cells: Iterable[str]) -> str:
-            return " & ".join(cells) + r" \\"
-
-        head = line(map(heading, columns))
-        rows = self._texts(_latex_text, r" $\pm$ ")[1:]
-        body = [line(wrapped(column, row[column]) for column in columns) for row in rows]
-        alignment = "".join("r" if self.numeric(column) else "l" for column in columns)
-        start = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
-        return "\n".join([*start, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
+        topics = [[columns[index] for index in indices] for indices in self._by_topic().values()]
+        return latex.tabulars(columns[: self.keys], topics)
 
     def _markdown(self) -> str:
-        head, *body = self._texts(lambda text: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text), " ± ")
+        head, *body = (
+            [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(_lines(cell))) for cell in row]
+            for row in (self.headings, *self.rows)
+        )
         rule = ["---:" if self.numeric(column) else "---" for column in range(len(head))]
         return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, rule, *body))
-
-    def _texts(self, escape: Callable[[str], str], plus_minus: str) -> list[list[str]]:
-        def text(cell: Cell) -> str:
-            if isinstance(cell, Number):
-                return plus_minus.join(cell.parts())
-            return escape(one_line(cell or "-"))
-
-        return [[text(cell) for cell in row] for row in (self.headings, *self.rows)]
-
-
-def _heading_lines(heading: str) -> list[str]:
-    return textwrap.wrap(one_line(heading), 12, break_long_words=False)
 
 
 def one_line(text: str) -> str:
@@ -140,8 +157,16 @@ def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
 
 
-def _latex_text(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))  # two hyphens would become a dash
+def _lines(cell: Cell) -> list[str]:
+    if isinstance(cell, Number):
+        return cell.lines()
+    return [one_line(cell.text if isinstance(cell, Badge) else cell or "-")]
+
+
+def _fields(cell: Cell) -> Mapping[str, str | float | None]:
+    if isinstance(cell, Number):
+        return cell.fields()
+    return {"": cell.text if isinstance(cell, Badge) else cell}
 
 
 def _whole_as_int(cell: str | float | None) -> str | float | None:

@@ -5,8 +5,9 @@ from importlib import resources
 
 import jinja2
 
-from conceptry.trainer.report import contents
-from conceptry.trainer.report.tables import Number
+from conceptry.trainer.report import contents, glossary
+from conceptry.trainer.report.settings import shown_value
+from conceptry.trainer.report.tables import Badge, Number
 from conceptry.utils.outputs import BLANK_SEAL
 
 MEDIA_TYPES = {"csv": "text/csv", "tex": "application/x-tex", "md": "text/markdown"}
@@ -23,6 +24,9 @@ def environment() -> jinja2.Environment:
     )
     templates.filters["data_url"] = _data_url
     templates.tests["figure"] = lambda cell: isinstance(cell, Number)
+    templates.tests["badge"] = lambda cell: isinstance(cell, Badge)
+    templates.filters |= {"terms": glossary.table_terms, "model_title": glossary.model_title}
+    templates.filters["shown_value"] = lambda pair: shown_value(*pair)
     templates.globals.update(kinds=contents.KINDS, media_types=MEDIA_TYPES, seal=BLANK_SEAL)
     return templates
 

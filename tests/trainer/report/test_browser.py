@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trainer.report.making import CLASSES, CONCEPTS, open_tab
+from tests.trainer.report.making import CLASSES, CONCEPTS, cut_off, open_tab
 
 pytestmark = pytest.mark.slow
 
@@ -51,15 +51,27 @@ def test_tables_and_figures_download_from_the_page(page):
         assert download.value.path().read_bytes().startswith(start)
 
 
-@pytest.mark.parametrize(("media", "width"), [("screen", 375), ("print", 720)])
-def test_nothing_is_cut_off_on_a_phone_or_on_paper(page, examples, media, width):
-    overflowing = """[document.documentElement, ...document.querySelectorAll(".scroll, .card, .concept-list")]
-        .filter(one => one.scrollWidth > one.clientWidth).length"""
+def test_nothing_is_cut_off_on_a_phone_or_on_paper(page, examples):
+    assert (cut_off(page, 360), cut_off(examples, 360)) == ([], [])
+    page.get_by_role("link", name="Audit").click()
+    assert page.locator("nav").bounding_box()["y"] < 0 < page.locator("#audit h2").bounding_box()["y"]
+    curves = page.locator("[data-figure=interventions]")
+    assert [plot.bounding_box()["width"] > 300 for plot in curves.locator("img").all()] == [True] * 3
+    assert "by uncertainty" in curves.locator(".legend li").all_inner_texts()
     for shown in (page, examples):
-        shown.set_viewport_size({"width": width, "height": 700})
-        shown.emulate_media(media=media)
-        assert shown.evaluate(overflowing) == 0
-    if media == "screen":
-        page.get_by_role("link", name="Audit").click()
-        assert page.locator("nav").bounding_box()["y"] < 0 < page.locator("#audit h2").bounding_box()["y"]
-        assert page.locator("[data-figure=interventions] img").bounding_box()["width"] > 2 * width
+        shown.emulate_media(media="print")
+        assert cut_off(shown, 720) == []
+
+
+def test_the_page_names_its_subject_and_explains_its_names_and_columns(page):
+    assert page.title() == "3 models on digits · conceptry report"
+    page.get_by_text("What the names mean").click()
+    assert page.locator("#verdict dt:visible bdi").all_inner_texts() == ["cbm", "crbm", "eecbm", "+ hsic"]
+    assert "Concept-residual model" in page.locator(".verdict", has_text="crbm + hsic").inner_text()
+    unexplained = page.evaluate(
+        """[...document.querySelectorAll("th.number")].filter(heading =>
+          ![...heading.closest(".panel").querySelectorAll("dt")].some(term =>
+            heading.textContent.startsWith(term.textContent) && term.nextSibling.textContent)
+        ).map(heading => heading.textContent)"""
+    )
+    assert set(unexplained) == {"Samples", "Parameters"}

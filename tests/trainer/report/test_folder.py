@@ -10,12 +10,12 @@ import pytest
 import conceptry
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.evaluation.results import Subgroup
-from conceptry.trainer.report.contents import _exposes_individuals
 from conceptry.trainer.report.folder import ReportFolder
 from conceptry.trainer.report.page import write_report
+from conceptry.trainer.report.subgroups import _exposes_individuals
 from conceptry.utils.errors import UserError
 from tests.trainer.cli.commands import run_in_process
-from tests.trainer.report.making import galleries, page_text, read_table, short_run
+from tests.trainer.report.making import galleries, page_text, read_table, short_run, undrawn
 from tests.utils.killing import contents
 
 
@@ -32,11 +32,12 @@ def report(awkward, root):
         keys = {"train.epochs": 1, "train.init_from": str(start)}
         short_run("digits-codebook", awkward, root / "search/trials" / name, keys)
     (root / "search/results.csv").write_text(
-        f"trial,status,reason\n0,completed,\n1,completed,\n2,failed,{root}/ann-smith.png is damaged"
+        "trial,status,reason,seed,setting,train.init_from\n"
+        f"0,completed,,0,0,{first}\n1,completed,,0,1,{start}\n2,failed,{root}/ann-smith.png is damaged,0,2,"
     )
-    (root / "search/search.json").write_text(
-        '{"format_version": 2, "objective": "", "objectives": [], "best": [], "pareto": []}'
-    )
+    record = {"keys": ["train.init_from"], "objectives": [{"metric": "task_accuracy", "mode": "max"}]}
+    record |= {"constraints": [], "best": ["0"], "pareto": ["0"], "definition": {"search.seeds": [0]}}
+    (root / "search/search.json").write_text(json.dumps(record | {"format_version": 2}))
     return write_report([root / "search"])
 
 
@@ -86,6 +87,7 @@ def test_which_subgroups_are_withheld(column, value, samples, individuals, subgr
     assert _exposes_individuals(column, subgroup, subgroups) == exposes
 
 
+@undrawn()
 def test_a_users_own_table_is_refused_before_any_work(report, root, tmp_path):
     (tmp_path / "tables").mkdir()
     (tmp_path / "tables/cost.tex").write_text("mine")
@@ -132,6 +134,7 @@ def test_a_report_from_before_seals_is_known(tmp_path):
     assert contents(tmp_path) == {"report.html": b"new", "tables": None}
 
 
+@undrawn()
 def test_the_report_says_how_many_images_were_left_out_as_trained_on(report, root, tmp_path):
     run = shutil.copytree(root / "search/trials/0", tmp_path / "run")
     audit = json.loads((run / "audits/test.json").read_text())

@@ -1,7 +1,10 @@
 import json
+import re
 import shutil
 import statistics
+from dataclasses import replace
 from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,33 +15,40 @@ from conceptry.shards.reader import ShardSet
 from conceptry.shards.writing.features import write_features
 from conceptry.trainer.cli.main import app
 from conceptry.trainer.evaluation.evaluate import evaluate, stored_audits
-from conceptry.trainer.report import settings, sources
+from conceptry.trainer.metrics.table import METRICS
+from conceptry.trainer.network.registry import BUILT_IN
+from conceptry.trainer.parts.disentanglers import DisentanglerConfig
+from conceptry.trainer.report import glossary, settings, sources
 from conceptry.trainer.report.page import write_report
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.errors import UserError
-from tests.trainer.report.making import galleries, page_text, read_table, short_run
+from tests.trainer.report.making import (
+    assert_search_is_shown,
+    finish_search,
+    galleries,
+    page_text,
+    read_table,
+    short_run,
+    undrawn,
+)
+from tests.tune.searches import planned, rows, write_search
 
-GRID = [(name, size, seed) for name in ("none", "hsic") for size in (2, 16) for seed in (0, 1)]
+SPACE = {"model.disentangler.name": ["none", "hsic"], "model.residual_size": [2, 16]}
+SETTINGS = ["crbm, residual_size=2", "crbm, residual_size=16"]
+SETTINGS += [label.replace("crbm", "crbm + hsic") for label in SETTINGS]
+
+
+def planned_search(folder, data, **options):
+    search = {"space": SPACE, "objective": ["max task_accuracy", "min random_concepts"], **options}
+    return planned(write_search(folder, data, search, **{"train.epochs": 2}))
 
 
 @pytest.fixture(scope="module")
 def search(awkward, tmp_path_factory):
-    """A search's folder, with one trial that ASHA stopped."""
-    root = tmp_path_factory.mktemp("search")
-    lines = ["trial,status,reason", "cut,stopped,ASHA stopped it."]
-    for name, size, seed in GRID:
-        keys = {"model.disentangler.name": name, "model.residual_size": size, "run.seed": seed}
-        short_run("digits-crbm", awkward, root / "trials" / f"{name}-{size}-{seed}", keys)
-        lines.append(f"{name}-{size}-{seed},completed,")
-    (root / "results.csv").write_text("\n".join(lines))
-    record = {
-        "format_version": 1,
-        "objective": "max true_concepts, min task_loss",
-        "objectives": [{"metric": "true_concepts", "mode": "max"}, {"metric": "task_loss", "mode": "min"}],
-        "best": ["hsic-2-0", "hsic-2-1"],
-        "pareto": ["hsic-2-0", "hsic-2-1"],
-    }
-    (root / "search.json").write_text(json.dumps(record))
+    """Four settings with two seeds each, and a further trial that ASHA stopped."""
+    root = finish_search(planned_search(tmp_path_factory.mktemp("search"), awkward, seeds=[0, 1]))
+    with (root / "results.csv").open("a") as results:
+        results.write("cut,stopped,ASHA stopped it.,0,004\n")
     return root
 
 
@@ -47,6 +57,10 @@ def report(search):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(settings, "MOST_FEATURED_OF_SEARCH", 1)
         return write_report([search])
+
+
+def chosen(search):
+    return int(json.loads((search / "search.json").read_text())["best"][0][:3])
 
 
 def audits(search, pattern):
@@ -58,20 +72,19 @@ def audits(search, pattern):
 @pytest.fixture
 def lone(search, report, tmp_path):
     """A copy of a run that has been audited."""
-    return shutil.copytree(search / "trials/hsic-2-0", tmp_path / "runs/lone")
+    return shutil.copytree(search / "trials/002-seed0", tmp_path / "runs/lone")
 
 
 @pytest.mark.slow
 def test_a_search_groups_seeds_and_leads_with_its_best(search, report):
     assert report.page == search / "report/report.html"
-    assert [label for label, _ in report.verdicts] == ["crbm + hsic, residual_size=2"]
-    *rows, trivial, classifier = read_table(report, "audit")
-    labels = [f"{name}, residual_size={size}" for name in ("crbm", "crbm + hsic") for size in (2, 16)]
-    assert [(row["Model"], row["Seeds"]) for row in rows] == [(label, "2") for label in labels]
-    seeds = audits(search, "none-16-*")
+    assert [label for label, _ in report.verdicts] == [SETTINGS[chosen(search)]]
+    *models, trivial, classifier = read_table(report, "audit")
+    assert [(row["Model"], row["Seeds"]) for row in models] == [(label, "2") for label in SETTINGS]
+    seeds = audits(search, "001-*")
     values = [audit["random_concepts"] for audit in seeds]
-    assert float(rows[1]["Random concepts"]) == pytest.approx(statistics.mean(values))
-    assert float(rows[1]["Random concepts (sd)"]) == pytest.approx(statistics.stdev(values))
+    assert float(models[1]["Random concepts"]) == pytest.approx(statistics.mean(values))
+    assert float(models[1]["Random concepts (sd)"]) == pytest.approx(statistics.stdev(values))
     assert float(trivial["Task accuracy"]) == seeds[0]["baselines"]["task_accuracy"]
     assert float(classifier["Task accuracy"]) == seeds[0]["concept_classifier"]["accuracy"]
     assert "cut Its status is stopped." in page_text(report.page)
@@ -80,35 +93,74 @@ def test_a_search_groups_seeds_and_leads_with_its_best(search, report):
 
 @pytest.mark.slow
 def test_correlations_are_by_residual_size(search, report):
-    rows = read_table(report, "correlation")
-    assert [(row["Side channel width"], row["Runs"]) for row in rows] == [
+    widths = read_table(report, "correlation")
+    assert [(row["Side channel width"], row["Runs"]) for row in widths] == [
         ("2", "4"),
         ("16", "4"),
         ("all", "8"),
     ]
-    pairs = [(audit["true_concepts"], audit["leakage"]["club"]) for audit in audits(search, "*-16-*")]
-    assert float(rows[1]["True concepts and CLUB"]) == pytest.approx(
+    pairs = [(audit["true_concepts"], audit["leakage"]["club"]) for audit in audits(search, "00[13]-*")]
+    assert float(widths[1]["True concepts and CLUB"]) == pytest.approx(
         np.corrcoef(*zip(*pairs, strict=True))[0, 1] ** 2
     )
 
 
-def test_the_front_is_found_on_validation_means_of_the_objectives(search, report):
-    (study,) = settings.studies(sources.gather([search]))
-    means = {}
-    for setting in study.settings:
-        scores = [run.folder.metrics()["val"] for run in setting.runs]
-        means[setting] = np.mean([(val["task_loss"], -val["true_concepts"]) for val in scores], axis=0)
-    unbeaten = [
-        setting
-        for setting, mean in means.items()
-        if not any((other <= mean).all() and (other < mean).any() for other in means.values())
-    ]
-    assert study.front == sorted(unbeaten, key=lambda setting: means[setting][0])
-    assert len(unbeaten) < len(means)
+def test_a_searchs_settings_have_the_means_and_the_front_that_it_chose_by(search, report):
+    expected = {row["setting"]: row for row in rows(search, "settings.csv")}
+    *shown, stopped = read_table(report, "settings")
+    assert (int(shown[0]["Setting"]), shown[0]["Outcome"]) == (chosen(search), "chosen")
+    assert (len(shown), stopped["Outcome"]) == (4, "incomplete")
+    listed = re.findall(r"\(setting (\d+)", page_text(report.page))
+    for row in shown:
+        setting = expected[row["Setting"]]
+        assert float(row["Task accuracy, validation"]) == pytest.approx(float(setting["val_task_accuracy"]))
+        assert bool(row["Outcome"]) == (row["Setting"] in listed) == (setting["pareto"] == "true")
 
 
-def test_every_table_and_figure_is_also_a_file(report):
-    best = "1-crbm-hsic-residual-size-2"
+@pytest.mark.slow
+@undrawn()
+def test_a_retrained_search_shows_every_trial_and_says_when_a_loser_is_sounder(
+    search, report, awkward, tmp_path
+):
+    folder = planned_search(tmp_path, awkward, retrain=[1])
+    root = finish_search(
+        folder, lambda trial: shutil.copytree(search / "trials" / trial.name, trial.run.path)
+    )
+    (winner,) = folder.winners
+    loser = next(group for group in folder.groups if group is not winner)
+    for group in folder.groups:
+        metrics = group.seeds[0].run.metrics()
+        metrics["val"]["verdict"]["kind"] = "uses" if group is loser else "bypasses"
+        group.seeds[0].run.metrics_file.write_text(json.dumps(metrics))
+    retrained = write_report([root])
+    assert_search_is_shown(root)
+    assert len(retrained.verdicts) == 1
+    assert f"while setting {loser.name} uses its concepts" in page_text(retrained.page)
+    assert "A search over crbm on digits" in page_text(retrained.page)
+    trials = {row["Trial"]: row for row in read_table(retrained, "trials")}
+    assert trials[f"{loser.name}-seed0"]["Verdict, validation"] == "uses concepts"
+    assert [row["Outcome"] for row in trials.values()][:2] == ["chosen", "retrained"]
+    assert (root / "report/figures/pareto.pdf").exists()
+
+
+def test_a_key_that_is_not_set_is_left_out_of_a_name(search, report):
+    (run,) = sources.gather([search / "trials/002-seed0"]).runs
+    weighted = replace(run, config=run.config | {"model.disentangler.weight": 3.0})
+    (study,) = settings.studies(sources.Sources([run, weighted]))
+    assert [setting.label for setting in study.settings] == ["crbm + hsic", "crbm + hsic, weight=3"]
+    assert "Left unset, it is 1" in glossary.name_terms(study)["model.disentangler.weight"]
+
+
+def test_every_model_disentangler_and_metric_is_explained():
+    assert glossary.MODELS.keys() == BUILT_IN.keys()
+    assert {"none", *glossary.DISENTANGLERS} == set(
+        get_args(DisentanglerConfig.model_fields["name"].annotation)
+    )
+    assert [name for name in METRICS if glossary.metric_term(name) == f"The {METRICS[name].meaning}."] == []
+
+
+def test_every_table_and_figure_is_also_a_file(search, report):
+    best = "-".join(["1", *re.findall("[a-z0-9]+", SETTINGS[chosen(search)])])
     figures = sorted((report.page.parent / "figures").iterdir())
     assert [path.stem for path in figures] == [
         f"confusion-{best}",
@@ -119,7 +171,7 @@ def test_every_table_and_figure_is_also_a_file(report):
         f"tsne-{best}",
     ]
     assert {path.read_bytes()[:4] for path in figures} == {b"%PDF"}
-    tables = ["audit", "correlation", "cost", "leakage", "concept-leakage"]
+    tables = ["audit", "correlation", "cost", "leakage", "concept-leakage", "settings", "trials"]
     tables += [f"{name}-{best}" for name in ("concepts", "classes", "intervals")]
     written = {path.name for path in (report.page.parent / "tables").iterdir()}
     assert written == {f"{name}.{suffix}" for name in tables for suffix in ("csv", "md", "tex")}
@@ -142,6 +194,7 @@ def test_a_stored_audit_is_reused_until_it_is_stale_or_damaged(lone):
 
 
 @pytest.mark.slow
+@undrawn()
 def test_unfinished_damaged_and_repeated_runs_are_named_and_left_out(lone):
     for name in ("repeated", "unfinished", "damaged"):
         shutil.copytree(lone, lone.with_name(name))
@@ -180,6 +233,7 @@ def test_bad_paths_are_refused(lone, search, tmp_path):
 
 
 @pytest.mark.slow
+@undrawn()
 def test_features_show_their_images_until_those_and_then_the_data_are_gone(awkward, lone, tmp_path):
     images, features = shutil.copytree(awkward, tmp_path / "images"), tmp_path / "features"
     options = {
@@ -217,6 +271,7 @@ def test_features_show_their_images_until_those_and_then_the_data_are_gone(awkwa
 
 
 @pytest.mark.slow
+@undrawn()
 def test_runs_on_different_data_are_kept_apart(lone, digits):
     short_run("digits-cbm", digits, lone.with_name("digits"))
     both = write_report([lone.parent])
@@ -226,6 +281,7 @@ def test_runs_on_different_data_are_kept_apart(lone, digits):
 
 
 @pytest.mark.slow
+@undrawn()
 def test_audits_on_other_data_get_their_own_table(lone, awkward, tmp_path):
     other = shutil.copytree(awkward, tmp_path / "other")
     manifest = json.loads((other / "manifest.json").read_text())

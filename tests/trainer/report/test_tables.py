@@ -1,9 +1,10 @@
 import csv
 import io
-import re
 
 from markdown_it import MarkdownIt
 
+from conceptry.trainer.report import latex
+from conceptry.trainer.report.settings import over_runs
 from conceptry.trainer.report.tables import Number, Table
 
 NAMES = ["<script>", "=1+1", " @x", "a_b%", "翼の色", "[a]*b*|c\nd", "\\input{x} & $#~^", "`x--y &amp;`"]
@@ -47,12 +48,31 @@ def test_markdown_renders_as_the_same_text():
     assert cells[1][0].content == "-0.123 ± 0.010"
 
 
-def test_a_wide_table_is_stacked_and_loses_no_column():
-    figures = {f"Heading number {at}": Number(at / 100, 0.001) for at in range(14)}
-    text = Table.of("wide", [{"Model": "crbm + hsic, residual_size=32, lambda_c=10", **figures}]).forms()[
-        "tex"
+def test_a_figure_says_its_interval_and_when_it_rests_on_fewer_runs():
+    rows = [
+        {"Model": "a", "AUROC": over_runs([0.5, None, 0.7]), "Gain": Number(0.1, None, "+.1f", (-0.2, 0.4))}
     ]
-    blocks = re.findall(r"\\begin\{tabular\}\{(\w+)\}", text)
-    assert blocks == ["lrrr"] * 4 + ["lrr"]
-    assert re.findall(r"(0\.\d+) \$", text) == [f"{at / 100:.3f}" for at in range(14)]
-    assert text.count(r"\parbox") == len(blocks)
+    forms = Table.of("test", rows).forms()
+    assert forms["md"].endswith("| a | 0.600 ± 0.141 (2 of 3 runs) | +0.1 (-0.2 to +0.4) |\n")
+    (row,) = csv.DictReader(io.StringIO(forms["csv"]))
+    assert (row["AUROC (runs)"], row["Gain, from"], row["Gain, to"]) == ("2", "-0.2", "0.4")
+
+
+def test_each_part_of_a_wide_and_long_table_says_what_its_rows_are_and_no_figure_is_lost():
+    rows = [
+        {"Model": "crbm + hsic, residual_size=32", "Less": f"other{row}"}
+        | {f"Heading number {column}": Number(row + column / 100, 0.001) for column in range(14)}
+        for row in range(40)
+    ]
+    table = Table.of("wide", rows, keys=2)
+    assert [part.columns for part in table.parts()] == [[0, 1, *range(2, 9)], [0, 1, *range(9, 16)]]
+    found = []
+    for tabular in table.forms()["tex"].split(r"\midrule")[1:]:
+        lines = tabular.partition(r"\bottomrule")[0].strip().splitlines()
+        assert 2 * len(lines) <= latex.PAGE_LINES
+        for model, other, *figures in (line.split(" & ") for line in lines):
+            assert r"size=32" in model
+            assert len(figures) <= 3  # of 6.5 ems each, beside 15 of names
+            found += [(other, figure.partition(" ")[0]) for figure in figures]
+    expected = [(f"other{row}", f"{row + column / 100:.3f}") for row in range(40) for column in range(14)]
+    assert sorted(found) == sorted(expected)
