@@ -1,6 +1,7 @@
 """The report's tables, from the audits."""
 
 import json
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -60,8 +61,7 @@ def audit_table(study: Study) -> Table:
     if len(classified) == 1:
         title = next(filter(None, (run.value("concept_classifier.title") for run in study.runs)), None)
         rows.append({"Model": title or "classifier on true concepts", "Task accuracy": over_runs(classified)})
-    topics = dict.fromkeys(rows[0], _FOLLOWING) | metric_topics()
-    return Table.of("audit", rows, references=len(rows) - len(study.settings), topics=topics)
+    return Table.of("audit", rows, references=len(rows) - len(study.settings), topics=metric_topics())
 
 
 def verdict_badge(verdict: Verdict | None) -> Badge | None:
@@ -79,8 +79,7 @@ def other_data_table(study: Study) -> Table | None:
                 | {"Left out as trained on": over_runs((audit.left_out for audit in audits), COUNT)}
                 | metric_cells([audit.metrics for audit in audits])
             )
-    topics = dict.fromkeys(("Runs", "Left out as trained on"), _FOLLOWING) | metric_topics()
-    return Table.of("other-data", rows, keys=3, topics=topics) if rows else None
+    return Table.of("other-data", rows, keys=3, topics=metric_topics()) if rows else None
 
 
 def overlap_notes(study: Study) -> dict[str, list[str]]:
@@ -242,8 +241,7 @@ def concept_table(setting: Setting, name: str) -> Table | None:
         for runs in concepts
     ]
     effects = [PER_CONCEPT[key] for key in ("causal_effect", "changes_label", "gain")]
-    topics = {heading: "How well is it predicted?" for row in rows for heading in row}
-    topics |= dict.fromkeys(effects, "What does it do to the label?")
+    topics = {"How well is it predicted?": [], "What does it do to the label?": effects}
     return Table.of(name, rows, topics=topics) if rows else None
 
 

@@ -99,5 +99,5 @@ def _number(panel: Axes, places: Sequence[tuple[float, float]], *, above: bool) 
             ha="center",
             va="center",
             fontsize=8,
-            arrowprops={"arrowstyle": "-", "linewidth": 0.6, "color": drawing.SOFT, "shrinkB": RING / 2},
+            arrowprops={"arrowstyle": "-", "linewidth": 0.7, "linestyle": ":", "shrinkB": RING / 2},
         )
