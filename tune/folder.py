@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ from conceptry.trainer.config.stored import SEARCH_VERSION
 from conceptry.trainer.migrations.config import retired_keys
 from conceptry.trainer.network.registry import plug_in_of, short_model_name
 from conceptry.trainer.network.trust import remember
+from conceptry.trainer.runs.data import open_shards
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.trainer.runs.migrations.origin import first_request
 from conceptry.tune.migrations import migrated_search, settled_for_other_model
+from conceptry.tune.objective import Goal
 from conceptry.tune.proposals import Proposer
 from conceptry.tune.space import Setting, Space
+from conceptry.tune.spec import Spec, begun_record
 from conceptry.tune.trials import Group, Trial, candidates
 from conceptry.utils.errors import UserError
 from conceptry.utils.files import read_json, write_json
@@ -42,7 +45,8 @@ class SearchFolder:
     """A search's settings and trials, as far as they have been proposed."""
 
     def __init__(self, space: Space, fingerprints: Sequence[str]) -> None:
-        self.space, self.spec = space, space.spec
+        self.space = space
+        self.spec = space.spec = _with_default_goal(space)
         self.path = Path(self.spec.options.dir).expanduser().absolute()
         self.record_file = self.path / "search.json"
         self.groups: list[Group] = []
@@ -222,6 +226,18 @@ class SearchFolder:
             f"{self.path} holds another search:\n  " + "\n  ".join(changes) + "\n"
             "Set search.dir to a new folder, or undo the change to resume."
         )
+
+
+def _with_default_goal(space: Space) -> Spec:
+    """As under `train.monitor=auto`. A search that began with the other default keeps it."""
+    spec, goal = space.spec, Goal("balanced_accuracy", "max")
+    begun = begun_record(spec.options.dir)
+    if spec.objective_given or (begun is not None and begun.get("objectives") != [asdict(goal)]):
+        return spec
+    paths = {config.data.path for config in space.probes if isinstance(config.train.threshold, str)}
+    if any(len(open_shards(path).manifest.classes) == 2 for path in paths):
+        return replace(spec, objective=replace(spec.objective, goals=(goal,)))
+    return spec
 
 
 def _definition(space: Space, fingerprints: Sequence[str]) -> dict[str, Any]:

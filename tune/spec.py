@@ -139,7 +139,10 @@ class Options(Frozen):
     )
     sampler: Literal["random", "optuna"] = Field("random", description="Draws the axes that are not grids.")
     objective: Sentences = Field(
-        ("max task_accuracy",), min_length=1, description="`max METRIC` or `min METRIC`, or a list of them."
+        ("max task_accuracy",),
+        min_length=1,
+        description="`max METRIC` or `min METRIC`, or a list of them. Where validation chooses a threshold, "
+        "the default is `max balanced_accuracy`.",
     )
     constraints: Sentences = Field((), description="Such as `random_concepts < 0.1`, or a list of them.")
     asha: Asha = Asha()
@@ -159,6 +162,7 @@ class Spec:
     axes: dict[str, Axis]
     preset: str | None  # the name of a shipped search
     variants: dict[str, dict[str, Any]]  # a search without variants has one, with no name and no keys
+    objective_given: bool = True  # otherwise its goal is the default
 
     @property
     def halving(self) -> bool:
@@ -187,6 +191,7 @@ def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) ->
     if path.parent != PRESETS and "search.trials" not in given:
         typed |= {key for key in stored if key.startswith("search.")}
     variants = _variants(names, _take(stored, _VARIANTS), _take(given, _VARIANTS))
+    objective_given = "search.objective" in stored | given
     options = _options(
         {"dir": f"runs/search-{path.stem}"} | _take(stored, "search.") | _take(given, "search.")
     )
@@ -208,6 +213,7 @@ def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) ->
         {key: axis for key, axis in axes.items() if axis is not None and key not in given},
         path.stem if path.parent == PRESETS else None,
         variants or {"": {}},
+        objective_given,
     )
     _check(spec, path)
     return spec

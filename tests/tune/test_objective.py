@@ -1,6 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.tune.searches import planned, write_search
 from conceptry.tune.objective import Objective
 
 TWO_GOALS = ["max task_accuracy", "min val_random_concepts"]
@@ -37,3 +38,16 @@ def test_the_front_is_what_nothing_dominates(pairs):
     front = Objective.parse(TWO_GOALS).front(scored(*pairs))
     assert sorted(front) == [at for at, pair in enumerate(pairs) if not dominated(pair)]
     assert [pairs[at][0] for at in front] == sorted((pairs[at][0] for at in front), reverse=True)
+
+
+def test_under_a_chosen_threshold_the_default_goal_is_balanced_accuracy(digits, screened, tmp_path):
+    def objective(data, search, **config):
+        path = write_search(tmp_path, data, {"space": {"train.epochs": [1, 2]}, **search}, **config)
+        return str(planned(path).spec.objective)
+
+    assert objective(screened, {}) == "max balanced_accuracy"
+    assert objective(screened, {"objective": "max task_accuracy"}) == "max task_accuracy"
+    assert (
+        objective(screened, {}, **{"train.threshold": None}) == "max task_accuracy"
+    assert objective(digits, {}) == "max task_accuracy"
+    )
