@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.tune.searches import planned, write_search
 from conceptry.tune.objective import Objective
+from tests.tune.searches import planned, write_search
 
 TWO_GOALS = ["max task_accuracy", "min val_random_concepts"]
 
@@ -47,7 +47,5 @@ def test_under_a_chosen_threshold_the_default_goal_is_balanced_accuracy(digits, 
 
     assert objective(screened, {}) == "max balanced_accuracy"
     assert objective(screened, {"objective": "max task_accuracy"}) == "max task_accuracy"
-    assert (
-        objective(screened, {}, **{"train.threshold": None}) == "max task_accuracy"
+    assert objective(screened, {}, **{"train.threshold": None}) == "max task_accuracy"
     assert objective(digits, {}) == "max task_accuracy"
-    )
