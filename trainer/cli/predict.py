@@ -17,7 +17,7 @@ from conceptry.utils.process import keep_freed_memory
 
 if TYPE_CHECKING:
     from conceptry.trainer.inference.inputs import Unreadable
-    from conceptry.trainer.inference.predictor import Prediction
+    from conceptry.trainer.inference.prediction import Prediction
 
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder, or an export's.")]
 Images = Annotated[list[Path], Argument(metavar="IMAGE...", help="Image files, or folders of them.")]
@@ -29,6 +29,12 @@ def predict(
     images: Images,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="CONCEPT=VALUE", help="Correct a concept. May be repeated.")
+    ] = None,
+    corrections: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE.csv", help="Each image's own corrections, in the columns image, concept and value."
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every class and concept.")] = False,
     out: Annotated[
@@ -49,11 +55,14 @@ def predict(
             raise UserError("--out writes CSV and --json prints JSON. Choose one.")
         keep_freed_memory()
         with trusting_code(trust_code):
-            rows, faults = write_predictions(run, images, out, intervene, overwrite=overwrite)
+            rows, faults = write_predictions(
+                run, images, out, intervene, corrections=corrections, overwrite=overwrite
+            )
         print(f"Wrote {rows:,} row(s) to {out}.")
     else:
         predictions, faults = [], []
-        for result in Predictor(run, trust_code=trust_code).predict_all(images, intervene):
+        predictor = Predictor(run, trust_code=trust_code)
+        for result in predictor.predict_all(images, intervene, corrections=corrections):
             if isinstance(result, Unreadable):
                 faults.append(result)
             elif as_json:
@@ -124,21 +133,23 @@ def _parse_setting(text: str) -> tuple[str, str]:
 
 
 def _print_prediction(prediction: "Prediction") -> None:
-    from conceptry.trainer.inference.predictor import CONCEPTS_SHOWN
+    from conceptry.trainer.inference.prediction import CONCEPTS_SHOWN
 
     console = Console()
     verdict = Text.assemble(
-        f"{prediction.image}: ", (prediction.label, "bold"), f" ({prediction.confidence:.1%})"
+        f"{prediction.image}: ", (prediction.label, "bold"), f" ({prediction._certainty()})"
     )
     console.print(verdict, soft_wrap=True)
     ranked = prediction._ranked()
     table = figure_table("concept", "value", "contribution", show_edge=False)
     for concept, value, _ in ranked[:CONCEPTS_SHOWN]:
         table.add_row(Text(concept.name), Text(value), f"{concept.contribution:+.2f}")
+    table.add_section()
+    for name, part in prediction._other_parts():
+        table.add_row(Text(name, "italic"), "", f"{part:+.2f}")
     console.print(table)
     for concept, _, predicted in ranked:
         if concept.intervened:
             print(f" {concept.name} was set; the model said {predicted}.")
-    rest = len(ranked) - CONCEPTS_SHOWN
-    more = f" {rest} more concepts are in --json." if rest > 0 else ""
+    more = " --json has every concept." if len(ranked) > CONCEPTS_SHOWN else ""
     print(f" The side channel's share of this decision is {prediction.side_channel_share:.0%}.{more}\n")

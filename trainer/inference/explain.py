@@ -18,6 +18,7 @@ from conceptry.trainer.evaluation.saliency import Choice, concept_maps, likelies
 from conceptry.trainer.inference import inputs
 from conceptry.trainer.inference.inputs import Unreadable
 from conceptry.trainer.network.network import Network
+from conceptry.trainer.parts.ranges import ValueRange
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError, suggestion
@@ -76,6 +77,7 @@ def _sheet(network: Network, pixels: Tensor, maps: Tensor, columns: Tensor, valu
     array = pixels.permute(1, 2, 0).numpy()
     image = for_display(array) if pixels.is_floating_point() else array
     gray = torch.tensor(np.array(image)).float().mean(2)
+    values = ValueRange(network.config.task.concepts).clamped(values)
     across = min(PANELS_IN_A_ROW, len(maps) + 1)
     rows = math.ceil((len(maps) + 1) / across)
     figure = Figure((2.6 * across, 2.9 * rows + 0.3), layout="constrained")

@@ -12,9 +12,10 @@ from conceptry.trainer.distributed.devices import choose_device, torch_settings
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.inference import inputs
 from conceptry.trainer.inference.inputs import Unreadable
-from conceptry.trainer.inference.predictor import Settings, intervention_of
+from conceptry.trainer.inference.interventions import Interventions, Settings
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.contract import Intervention
+from conceptry.trainer.parts.ranges import ValueRange
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError
@@ -25,18 +26,26 @@ from conceptry.utils.workers import ordered_map
 
 
 def write_predictions(
-    run: Path, images: Sequence[Path], out: Path, intervene: Settings, *, overwrite: bool = False
+    run: Path,
+    images: Sequence[Path],
+    out: Path,
+    intervene: Settings,
+    *,
+    corrections: Path | None = None,
+    overwrite: bool = False,
 ) -> tuple[int, list[Unreadable]]:
     """Returns the number of rows, and the unreadable images, whose rows hold only their name."""
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise UserError(f"--out takes the name of a .csv file to write, not {out}.")
-    outputs = Outputs(out.parent, [out.name], overwrite=overwrite, inputs=[run, *images])
+    sources = [run, *images, *([corrections] if corrections else [])]
+    outputs = Outputs(out.parent, [out.name], overwrite=overwrite, inputs=sources)
     device, faults = choose_device(), []
     network = load_whole_network(run).to(device)
     if network.backbone is not None:
         network.backbone.laid_out()
-    config, shared = network.config, intervention_of(intervene, network)
+    config = network.config
     files = list(inputs.named(images, config))
+    interventions = Interventions(network, intervene, corrections, (name for name, _ in files))
     headings = distinct_names(
         ["image", "label", "confidence", *(concept.name for concept in config.task.attributes)]
     )
@@ -52,7 +61,8 @@ def write_predictions(
     ):
         file.write(csv_text([headings]))
         for results, pixels in read:
-            rows = iter(_rows(network, torch.from_numpy(pixels), shared) if len(pixels) else [])
+            intervention = interventions.of([result for result in results if isinstance(result, str)])
+            rows = iter(_rows(network, torch.from_numpy(pixels), intervention) if len(pixels) else [])
             blank = [""] * (len(headings) - 1)
             file.write(
                 csv_text(
@@ -66,10 +76,10 @@ def write_predictions(
 
 
 @torch.inference_mode()
-def _rows(network: Network, pixels: Tensor, shared: Intervention) -> list[tuple[object, ...]]:
-    task, intervention = network.config.task, Intervention(*(part.expand(len(pixels), -1) for part in shared))
+def _rows(network: Network, pixels: Tensor, intervention: Intervention | None) -> list[tuple[object, ...]]:
+    task = network.config.task
     output = network.predict(network.encode(pixels.to(network.device)), intervention)
-    logits, concepts = output.label_logits.cpu(), output.concepts.cpu()
+    logits, concepts = output.label_logits.cpu(), ValueRange(task.concepts).clamped(output.concepts.cpu())
     labels = network.decide(logits)
     confidence = logits.softmax(1).gather(1, labels[:, None])[:, 0]
     columns: list[list[object]] = [[task.classes[label] for label in labels.tolist()], _brief(confidence)]

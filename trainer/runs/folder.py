@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from conceptry.shards.reader import ShardSet
 from conceptry.trainer.backbones.backbone import TimmRecord
 from conceptry.trainer.config.changes import flat, refused_changes, settled_values
 from conceptry.trainer.config.loading import view_config
@@ -28,6 +29,7 @@ from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.plugins import PlugIn
 from conceptry.trainer.network.trust import kept_copy, remember
 from conceptry.trainer.runs.checkpoints import CHECKPOINT_STEM, Checkpoint, checkpoint_paths, save_checkpoint
+from conceptry.trainer.runs.migrations.levels import with_levels
 from conceptry.trainer.runs.migrations.origin import first_request
 from conceptry.trainer.runs.weights import load_model, save_model
 from conceptry.utils.errors import UserError
@@ -100,7 +102,18 @@ class RunFolder:
             raise UserError(
                 f"The run in {self.path} has saved no model yet. Its training command resumes it."
             )
-        return load_model(self.model_file, device, may_be_edited=may_be_edited)
+        network = load_model(self.model_file, device, may_be_edited=may_be_edited)
+        network.config = with_levels(network.config, self.local_shards)
+        return network
+
+    def local_shards(self) -> ShardSet | None:
+        """Those that the run was trained on, if they still lie in their folder."""
+        with suppress(UserError):
+            if Path(data := self.config().data.path).is_dir():
+                shards = ShardSet(data)
+                if shards.manifest.fingerprint == self.record()["fingerprint"]:
+                    return shards
+        return None
 
     def finish(self, config: Config, metrics: Mapping[str, Any]) -> None:
         """Takes up `next_model_file`. An earlier result gives way only once all of the new one is on disk."""

@@ -1,10 +1,8 @@
 """The scale of a model's pixels. Format 1 does not say if they were floats, nor format 2 their range."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from conceptry.shards.images.depth import float_range
-from conceptry.shards.reader import ShardSet
 from conceptry.trainer.network.network import NetworkConfig
 from conceptry.trainer.runs.folder import RunFolder
 from conceptry.utils.errors import UserError
@@ -14,9 +12,7 @@ def with_pixel_scale(config: NetworkConfig, folder: RunFolder) -> NetworkConfig:
     """What the model does not record comes from the run's shards, if they remain."""
     if config.float_pixels is None or (config.float_pixels and config.float_range is None):
         with suppress(UserError):
-            if Path(data := folder.config().data.path).is_dir():
-                shards = ShardSet(data)
-                if shards.manifest.fingerprint == folder.record()["fingerprint"]:
-                    found = {"float_pixels": shards.manifest.float_pixels, "float_range": float_range(shards)}
-                    return config.model_copy(update=found)
+            if (shards := folder.local_shards()) is not None:
+                found = {"float_pixels": shards.manifest.float_pixels, "float_range": float_range(shards)}
+                return config.model_copy(update=found)
     return config
