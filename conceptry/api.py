@@ -12,7 +12,8 @@ from conceptry.shards.writing.writer import write_shards
 from conceptry.trainer.config.documents import flatten
 from conceptry.trainer.config.loading import build_config, load_config
 from conceptry.trainer.inference.inputs import Unreadable
-from conceptry.trainer.inference.predictor import ConceptReading, Prediction, Predictor
+from conceptry.trainer.inference.prediction import ConceptReading, Prediction
+from conceptry.trainer.inference.predictor import Predictor
 from conceptry.trainer.network.trust import trusting_code
 from conceptry.trainer.parts.contract import ConceptModel, Encoding, Intervention, ModelConfig, Output, Step
 from conceptry.trainer.parts.task import Task

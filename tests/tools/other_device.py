@@ -139,6 +139,7 @@ def examine(shards, folder, preset, overrides):
         train(load_config(preset, settings | overrides), stop=steps)
         audit, model = evaluate(folder), conceptry.load(folder)
         there = model.predict(image, {"closed_loop": 1})
+        assert 0 <= there.side_channel_share <= 1  # computed only now, on that device
     here = conceptry.load(folder, "cpu").predict(image, {"closed_loop": 1})
     return {
         "waits": waits[steps.marks[1] : steps.marks[3]],

@@ -1,4 +1,4 @@
-"""One call of `Predictor.predict` against the backbone's bare forward pass, and with ten times the concepts."""
+"""One call of `Predictor.predict` against a bare forward pass, and with ten times the concepts."""
 
 import tempfile
 from collections.abc import Callable
@@ -30,8 +30,9 @@ BACKBONE = "resnet18"
 
 
 def benchmark_predict(model: str, device: torch.device, repeats: int) -> list[Row]:
-    """The weights are random. The last two cases run on cached features, so that no backbone hides the rest."""
-    preprocessing, config = Preprocessing(image_size=IMAGE_SIZE), BackboneConfig(name=BACKBONE, pretrained=False)
+    """The weights are random. Growth is measured on cached features, so that no backbone hides it."""
+    preprocessing = Preprocessing(image_size=IMAGE_SIZE)
+    config = BackboneConfig(name=BACKBONE, pretrained=False)
     features = FeatureInfo(
         width=WIDTH,
         mean=[0.0] * WIDTH,
@@ -59,10 +60,14 @@ def benchmark_predict(model: str, device: torch.device, repeats: int) -> list[Ro
             "contributions": partial(_explained, whole, photo),
         },
         "features": {name: partial(predictor.predict, vector) for name, predictor in by_size.items()},
-        "contributions": {name: partial(_explained, predictor, vector) for name, predictor in by_size.items()},
+        "contributions": {
+            name: partial(_explained, predictor, vector) for name, predictor in by_size.items()
+        },
     }
     return [
-        row for case, variants in cases.items() for row in measure(case, variants, repeats=repeats, device=device)
+        row
+        for case, variants in cases.items()
+        for row in measure(case, variants, repeats=repeats, device=device)
     ]
 
 

@@ -67,7 +67,9 @@ def test_each_image_gets_its_own_corrections_by_every_route(study, model, tmp_pa
     )
     shared = {"loop": 1, "third::a": 1}
     settings = [{"loop": 1, "ink": 2, "third": "b"}, shared, {"loop": 0, "third::a": 1}]
-    expected = [model.predict(study / "images" / name, own) for name, own in zip(NAMES, settings, strict=True)]
+    expected = [
+        model.predict(study / "images" / name, own) for name, own in zip(NAMES, settings, strict=True)
+    ]
     words = ["--corrections", file, "--set", "loop=1", "--set", "third::a=1"]
     command(study, *words, "--out", tmp_path / "p.csv")
     for alone, together, printed, row in zip(
@@ -139,8 +141,12 @@ def test_contributions_are_computed_once_and_only_when_read(study, model):
         assert parts + answer.side_channel_contribution + answer.base_value == pytest.approx(answer.logit)
         assert explain.call_count == 1
     other = min(set(model.classes) - {answer.label})
-    assert answer.logit == pytest.approx(np.log(answer.confidence / answer.probabilities[other]) / 2, abs=1e-4)
-    assert answer.categorical[0].contribution == pytest.approx(sum(c.contribution for c in answer.concepts[:3]))
+    assert answer.logit == pytest.approx(
+        np.log(answer.confidence / answer.probabilities[other]) / 2, abs=1e-4
+    )
+    assert answer.categorical[0].contribution == pytest.approx(
+        sum(c.contribution for c in answer.concepts[:3])
+    )
 
 
 def test_a_prediction_is_still_plain_data(study, model):
@@ -148,7 +154,10 @@ def test_a_prediction_is_still_plain_data(study, model):
     stored = pickle.dumps(answer)
     assert b"torch" not in stored
     assert pickle.loads(stored) == answer == replace(answer)
-    assert json.loads(json.dumps(asdict(answer)))["concepts"][0]["contribution"] == answer.concepts[0].contribution
+    assert (
+        json.loads(json.dumps(asdict(answer)))["concepts"][0]["contribution"]
+        == answer.concepts[0].contribution
+    )
 
 
 def test_the_terminal_shows_a_sum_that_adds_up_and_the_threshold(study, model):

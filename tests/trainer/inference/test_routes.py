@@ -186,7 +186,7 @@ def test_a_prediction_in_a_notebook_keeps_names_as_text(photos):
     prediction = conceptry.load(photos / "run").predict(photos / "test/0.jpg", {"third": "b"})
     page = replace(prediction, label="<script>")._repr_html_()
     assert "&lt;script&gt;" in page
-    assert page.count("<tr>") == 4
+    assert page.count("<tr>") == 7  # a heading, three concepts, the side channel, the base and the total
     assert "b 1.00 (set; the model said" in page
 
 
