@@ -99,10 +99,12 @@ class Predictor:
         touched = unset if intervention is None else network.model.concepts.touched(intervention.mask)
         predicted = network.model.concept_values(encoding.concept_logits)
         tables = (self._range.clamped(values.cpu()), self._range.clamped(predicted.cpu()), touched.cpu())
-        labels, logits = network.decide(logits).tolist(), logits.cpu()
+        labels, logits = network.decide(logits, touched).tolist(), logits.cpu()
+        thresholds = network.thresholds(touched)  # of the positive class
         probabilities, centred = logits.softmax(1), logits - logits.mean(1, keepdim=True)
         predictions = []
         for row, (name, label) in enumerate(zip(images, labels, strict=True)):
+            threshold = None if thresholds is None else float(thresholds[row])
             corrected = _row(intervention, row) if intervention and tables[2][row].any() else None
             parts = _Parts(partial(self._contributions, _row(encoding, row), corrected, label))
             deferred = (partial(parts.of_columns, (column,)) for column in range(len(self._task.concepts)))
@@ -114,7 +116,7 @@ class Predictor:
                     image=name,
                     label=classes[label],
                     confidence=float(probabilities[row, label]),
-                    threshold=self._threshold(label),
+                    threshold=threshold and (threshold if label == self._task.positive else 1 - threshold),
                     probabilities=dict(zip(classes, probabilities[row].tolist(), strict=True)),
                     concepts=concepts,
                     categorical=[
@@ -127,10 +129,6 @@ class Predictor:
                 )
             )
         return predictions
-
-    def _threshold(self, label: int) -> float | None:
-        threshold = self._network.config.threshold
-        return threshold if threshold is None or label == self._task.positive else 1 - threshold
 
     @cached_property
     def _explainer(self) -> Explainer:

@@ -80,7 +80,7 @@ def _rows(network: Network, pixels: Tensor, intervention: Intervention | None) -
     task = network.config.task
     output = network.predict(network.encode(pixels.to(network.device)), intervention)
     logits, concepts = output.label_logits.cpu(), ValueRange(task.concepts).clamped(output.concepts.cpu())
-    labels = network.decide(logits)
+    labels = network.decide(output.label_logits, intervention.mask if intervention else None).cpu()
     confidence = logits.softmax(1).gather(1, labels[:, None])[:, 0]
     columns: list[list[object]] = [[task.classes[label] for label in labels.tolist()], _brief(confidence)]
     for concept in task.attributes:
