@@ -4,21 +4,25 @@ The real step runs on tensors that have shapes and no values, in torch's fake pr
 counts, which hold for any hardware, and not timings.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from conceptry.shards.format.manifest import FeatureInfo
 from conceptry.shards.format.source import Concept
 from conceptry.shards.loading.batch import Batch
+from conceptry.trainer.backbones.backbone import Backbone
 from conceptry.trainer.config.loading import build_config, load_config
 from conceptry.trainer.config.schema import Config
+from conceptry.trainer.distributed import batch_norm
 from conceptry.trainer.distributed.batch_norm import average_running_statistics, rank_local_statistics
 from conceptry.trainer.distributed.ranks import Ranks
-from conceptry.trainer.internals.torch import CollectiveCounter, fake_process_group
+from conceptry.trainer.internals.torch import CollectiveCounter, TrafficCounter, fake_process_group
+from conceptry.trainer.kernels.batch_norm import BatchNormKernels, Layout
 from conceptry.trainer.network.network import NetworkConfig
 from conceptry.trainer.network.registry import BUILT_IN, model_class
 from conceptry.trainer.parts.contract import ModelConfig
@@ -27,6 +31,7 @@ from conceptry.trainer.parts.task import Task
 from conceptry.trainer.training.loss import TrainingLoss
 from conceptry.trainer.training.setup import build_network
 from conceptry.utils.launch import Launch
+from conceptry.utils.process import patched
 
 WORLDS, ROWS, IMAGE_SIZE, WIDTH, CONCEPTS, CLASSES = (1, 64), 128, 224, 2048, 112, 200
 META = torch.device("meta")
@@ -53,11 +58,9 @@ def count_steps() -> list[dict[str, Any]]:
     result, DDP's gradient among them."""
     rows, models = [], cases()
     for world in WORLDS:
-        settings = {"model.name": "cbm", "backbone.name": "resnet50", "backbone.pretrained": False}
-        config = build_config(settings | {"run.dir": "-", "data.path": "-", "train.batch_size": ROWS * world})
-        ranks = Ranks(META, Launch(world=world))
+        config, ranks = _config(world), Ranks(META, Launch(world=world))
         with fake_process_group(world):
-            backbone = _backbone(config, ranks)  # the same in every case, and slow to trace
+            backbone = _backbone_counts(config, ranks)  # the same in every case, and slow to trace
             for case, model in models.items():
                 head = _model(config.model_copy(update={"model": model}), ranks)
                 counts = {key: backbone[key] + head[key] for key in head}
@@ -65,20 +68,64 @@ def count_steps() -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: list(models).index(row["case"]))
 
 
-def _backbone(config: Config, ranks: Ranks) -> dict[str, int]:
+def count_batch_norm() -> list[dict[str, Any]]:
+    """The `operations` that the backbone's two passes launch on a GPU in bf16, and the `bytes` that these
+    read and write, with plain BatchNorm and with grouped."""
+    rows = []
+    for variant, kind in (("plain", "local"), ("grouped", "grouped")):
+        body = _backbone(_config(1, kind), Ranks(META)).laid_out().body
+        for layer in body.modules():
+            if isinstance(layer, nn.Conv2d):  # as autocast would, which passes over this device
+                layer.bfloat16()
+        pixels = torch.empty(ROWS, IMAGE_SIZE, IMAGE_SIZE, 3, device=META, dtype=torch.bfloat16)
+        with _as_on_a_gpu() as traffic:
+            body(pixels.movedim(-1, 1)).sum().backward()
+        rows.append({"case": "batch-norm", "variant": variant, **traffic.counts})
+    return [row | {"bytes_ratio": row["bytes"] / rows[0]["bytes"]} for row in rows]
+
+
+class _CountedKernels(BatchNormKernels):
+    def __init__(self, traffic: TrafficCounter) -> None:
+        self.traffic = traffic
+
+    def launch(self, kernel: str, layout: Layout, **tensors: Tensor) -> None:
+        self.traffic.add(tensors)
+
+
+@contextmanager
+def _as_on_a_gpu() -> Iterator[TrafficCounter]:
+    """Grouped BatchNorm takes its CUDA kernels, whose launches go to the counter that this gives."""
+    kernels = _CountedKernels(TrafficCounter())
+    with patched(batch_norm, kernels_on=lambda device: kernels), kernels.traffic:
+        yield kernels.traffic
+
+
+def _config(world: int, statistics: str = "grouped") -> Config:
+    backbone = {"backbone.name": "resnet50", "backbone.pretrained": False, "backbone.batch_norm": statistics}
+    places = {"run.dir": "-", "data.path": "-"}
+    return build_config(backbone | places | {"model.name": "cbm", "train.batch_size": ROWS * world})
+
+
+def _backbone(config: Config, ranks: Ranks) -> Backbone:
     preprocessing = config.data.preprocessing
     network_config = NetworkConfig(
         model=config.model, task=TASK, preprocessing=preprocessing, backbone=config.backbone
     )
     backbone = build_network(config, network_config, ranks).backbone
     assert backbone is not None
+    return backbone
+
+
+def _backbone_counts(config: Config, ranks: Ranks) -> dict[str, int]:
+    backbone = _backbone(config, ranks).laid_out()
 
     def step() -> None:
         backbone(torch.empty(ROWS, 3, IMAGE_SIZE, IMAGE_SIZE, device=META)).sum().backward()
         if ranks.world > 1:
             average_running_statistics(rank_local_statistics(backbone), ranks.world)
 
-    return _count(step, backbone, ranks)
+    with _as_on_a_gpu():
+        return _count(step, backbone, ranks)
 
 
 def _model(config: Config, ranks: Ranks) -> dict[str, int]:

@@ -105,13 +105,35 @@ def annotate(
 
 
 @app.command()
+def jobs(
+    case: Annotated[
+        list[str] | None, typer.Option(help="embed, predict or shard; repeat it for several.")
+    ] = None,
+    photos: Annotated[
+        int | None,
+        typer.Option(min=8, max=100_000, help="How many made-up photos; a thousand or two by default."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="One round, and not three.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time commands on two ranks, and when repeated after a kill at 70%. Ratios are to one unbroken rank.
+
+    Example: conceptry bench jobs --case predict --quick
+    """
+    from conceptry.trainer.bench.jobs import CASES, benchmark_jobs
+
+    names, target = _chosen(case or CASES, CASES), set_up("cpu", threads=1)
+    show(benchmark_jobs(names, photos, 1 if quick else 3), target, as_json)
+
+
+@app.command()
 def scale(as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False) -> None:
     """Count one rank's operations and traffic in a step, on 1 rank and on 64. Needs no GPU."""
-    from conceptry.trainer.bench.scale import count_steps
+    from conceptry.trainer.bench.scale import count_batch_norm, count_steps
 
-    rows = count_steps()
+    rows, batch_norm = count_steps(), count_batch_norm()
     if as_json:
-        print_json({"rows": rows})
+        print_json({"rows": rows, "batch_norm": batch_norm})
         return
     table = figure_table("case", "ranks", "GFLOP", "ratio", "model", "MB", "gradient", show_edge=False)
     alone = {row["case"]: row["flops"] for row in rows if row["ranks"] == 1}
@@ -122,6 +144,12 @@ def scale(as_json: Annotated[bool, typer.Option("--json", help="Print the rows a
     Console().print(table)
     print("ResNet-50 at 224 pixels, 128 samples a rank, 112 concepts and 200 classes, under DDP.")
     print("`model` is the concept model's part of the operations, and `gradient` DDP's part of the bytes.")
+    table = figure_table("BatchNorm", "launches", "GB moved", "ratio", show_edge=False)
+    for row in batch_norm:
+        cells = f"{row['operations']:,}", f"{row['bytes'] / 1e9:.1f}", figure(row["bytes_ratio"])
+        table.add_row(row["variant"], *cells)
+    Console().print("", table)
+    print("The backbone's forward and backward passes on a GPU, in bf16.")
 
 
 def _chosen(names: Iterable[str], cases: Collection[str]) -> list[str]:

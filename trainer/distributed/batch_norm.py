@@ -11,6 +11,7 @@ from torch.nn import functional
 from conceptry.shards.loading.order import rank_slice
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.internals.torch import BatchNorm, copy_all
+from conceptry.trainer.kernels.batch_norm import kernels_on
 from conceptry.trainer.parts.global_batch import global_batch
 from conceptry.utils.errors import UserError
 
@@ -57,13 +58,22 @@ class GroupedBatchNorm(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if self.training:
             self.num_batches_tracked.add_(1)
-            rows = len(values) // sum(self.groups.held)  # of each sample: some layers fold tokens in
-            parts = values.split([rows * count for count in self.groups.held])
-            parts = self._across_ranks(parts) if self.groups.span_ranks else self._within_rank(parts)
-            values = parts[0] if len(parts) == 1 else torch.cat(parts)
+            values = self._by_groups(values)
         else:
             values = self._batch_norm(values, self.running_mean, self.running_var)
         return values if self.act is None or self.drop is None else self.act(self.drop(values))
+
+    def _by_groups(self, values: Tensor) -> Tensor:
+        held, span_ranks = self.groups.held, self.groups.span_ranks
+        rows = len(values) // sum(held)  # of each sample: some layers fold tokens in
+        # One group is plain BatchNorm, and torch's compiler fuses the loop below by itself.
+        if len(held) > 1 and rows == 1 and not span_ranks and not torch.compiler.is_compiling():
+            kernels = kernels_on(values.device)
+            if kernels is not None and kernels.fit(values, self):
+                return kernels(values, self, len(held))
+        parts = values.split([rows * count for count in held])
+        parts = self._across_ranks(parts) if span_ranks else self._within_rank(parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _batch_norm(self, values: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return functional.batch_norm(

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from torch.autograd.graph import _engine_run_backward
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from conceptry.utils.process import patched
+
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # the base of every kind
 copy_all = torch._foreach_copy_  # one kernel launch for a list of tensors
+assert_in_graph = torch._assert_async  # a check that an exported program keeps
 NATIVE_LIBRARY = torch._C.__file__  # its symbols include those of torch's own OpenMP
 
 
@@ -29,6 +33,16 @@ def fake_process_group(world: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def driver_gpu_count() -> int:
+    """The visible GPUs as `nvidia-smi` counts them, whether or not this build of torch can use them."""
+    return max(0, torch.cuda._device_count_nvml())
+
+
+def default_timeout(timeout: timedelta) -> AbstractContextManager[None]:
+    """For every process group that is made meanwhile. DeepSpeed makes its own, and takes no timeout."""
+    return patched(dist.distributed_c10d, default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+
+
 class CollectiveCounter(TorchDispatchMode):
     """While it is active, `counts` sums the `calls` of collectives and the `bytes` of their results."""
 
@@ -41,6 +55,27 @@ class CollectiveCounter(TorchDispatchMode):
             size = sum(leaf.nbytes for leaf in tree_leaves(args[0]) if isinstance(leaf, Tensor))
             self.counts.update(calls=1, bytes=size)
         return op(*args, **(kwargs or {}))
+
+
+class TrafficCounter(TorchDispatchMode):
+    """For tensors without values. `counts` sums the `operations` that launch work and the `bytes` that they
+    read and write. BatchNorm reads its operands twice: for its sums, and to apply them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def add(self, *tensors: Any) -> None:
+        size = sum(leaf.nbytes for leaf in tree_leaves(tensors) if isinstance(leaf, Tensor))
+        self.counts.update(operations=1, bytes=size)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        if name == "convolution" and args[0].is_contiguous(memory_format=torch.channels_last):
+            result = torch.empty_like(result, memory_format=torch.channels_last)  # as cuDNN lays it out
+        if not op.is_view and "empty" not in name:
+            self.add([args] * (2 if "batch_norm" in name else 1), result)
+        return result
 
 
 def backward(values: Tensor, weights: Tensor) -> None:

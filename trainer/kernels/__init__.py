@@ -1,4 +1,4 @@
-"""The Langevin chain of EE-CBM, in three back ends. This package needs only torch and cuda-bindings."""
+"""The Langevin chain of EE-CBM, and grouped BatchNorm on a GPU. These need only torch and cuda-bindings."""
 
 from conceptry.trainer.kernels.chain import BackendUnavailable, ChainSettings, EnergyWeights
 from conceptry.trainer.kernels.philox import normal_noise

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from conceptry.trainer.kernels.cache import SOURCES, cached_build
 from conceptry.trainer.kernels.chain import BackendUnavailable
 
 SOURCE = SOURCES / "langevin.cu"
-BLOCK_THREADS = 128  # the source's __launch_bounds__
+BLOCK_THREADS = 128  # the sources' __launch_bounds__
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit ordering with the default stream
 POINTERS = (
     *("key", "sample_ids", "weight", "bias", "scale", "z", "v", "gradient", "z_rounded"),
@@ -38,10 +39,10 @@ class Compiled(NamedTuple):
     log: str
 
 
-def compile_cubin(architecture: str, options: Sequence[str] = ()) -> Compiled:
+def compile_cubin(architecture: str, options: Sequence[str] = (), source: Path = SOURCE) -> Compiled:
     """Compile for an architecture such as sm_90. This needs no GPU, driver or toolkit."""
     nvrtc = _bindings("nvrtc")
-    program = _checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], []))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
         flags = [flag.encode() for flag in (f"--gpu-architecture={architecture}", "--std=c++17", *options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
@@ -57,20 +58,22 @@ def compile_cubin(architecture: str, options: Sequence[str] = ()) -> Compiled:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(architecture: str) -> bytes:
-    recipe = [SOURCE.read_text(encoding="utf-8"), repr(_bindings("nvrtc").nvrtcVersion()[1:])]
-    path = cached_build(f"langevin-{architecture}", recipe, lambda: compile_cubin(architecture).cubin)
+def cached_cubin(architecture: str, source: Path) -> bytes:
+    recipe = [source.read_text(encoding="utf-8"), repr(_bindings("nvrtc").nvrtcVersion()[1:])]
+    path = cached_build(
+        f"{source.stem}-{architecture}", recipe, lambda: compile_cubin(architecture, (), source).cubin
+    )
     return path.read_bytes()
 
 
 class Runtime:
-    """The kernels, loaded on one GPU. They run on torch's current stream, in order with torch's own work."""
+    """A source's kernels on one GPU. They run on torch's current stream, in order with torch's own work."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, source: Path = SOURCE) -> None:
         self.device = device
         self._driver = _bindings("driver")
         self._functions: dict[str, Any] = {}
-        cubin = cached_cubin("sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+        cubin = cached_cubin("sm_{}{}".format(*torch.cuda.get_device_capability(device)), source)
         with self.selected():
             # Torch binds the device's primary context to a thread lazily; this makes it do so.
             torch.cuda.synchronize(device)
@@ -80,14 +83,17 @@ class Runtime:
         """Every method below must be called within this."""
         return torch.cuda.device(self.device)
 
-    def launch(self, kernel: str, arguments: Arguments, step: int, rows: int, threads_a_row: int) -> None:
+    def launch(
+        self, kernel: str, arguments: ctypes.Structure, number: int, rows: int, threads_a_row: int
+    ) -> None:
+        """Every kernel takes a structure and a number, such as the chain's step."""
         if kernel not in self._functions:
             self._functions[kernel] = _checked(
                 self._driver.cuModuleGetFunction(self._module, kernel.encode())
             )
-        step_value = ctypes.c_int(step)
+        value = ctypes.c_int(number)
         # The driver copies the values behind these pointers before it returns, during capture too.
-        pointers = (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(step_value))
+        pointers = (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(value))
         grid, block = (rows, -(-threads_a_row // BLOCK_THREADS), 1), (BLOCK_THREADS, 1, 1)
         stream = self._driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
         function = self._functions[kernel]

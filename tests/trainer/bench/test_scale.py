@@ -8,8 +8,19 @@ from tests.running import conceptry
 pytestmark = pytest.mark.slow
 
 
-def test_no_models_work_grows_with_the_cluster():
-    rows = json.loads(conceptry("bench", "scale", "--json").stdout)["rows"]
+@pytest.fixture(scope="module")
+def counted():
+    return json.loads(conceptry("bench", "scale", "--json").stdout)
+
+
+def test_grouped_batch_norm_moves_the_bytes_of_plain_in_few_launches(counted):
+    plain, grouped = counted["batch_norm"]
+    assert plain["operations"] < grouped["operations"] <= 1000
+    assert plain["bytes"] < grouped["bytes"] <= 1.1 * plain["bytes"]
+
+
+def test_no_models_work_grows_with_the_cluster(counted):
+    rows = counted["rows"]
     alone, many = ({row["case"]: row for row in rows if row["ranks"] == ranks} for ranks in (1, 64))
     assert alone.keys() == many.keys() >= {*BUILT_IN, "crbm-sealed", "eecbm-sealed"}
     for case, row in many.items():

@@ -1,4 +1,4 @@
-// Runs the shipped CUDA source on the host. Each thread of a block is a coroutine, so that
+// Runs a shipped CUDA source on the host. Each thread of a block is a coroutine, so that
 // __syncthreads() is a true barrier: a missing one lets a thread run ahead, as it could on a GPU.
 #define _XOPEN_SOURCE 700
 #include <math.h>
@@ -9,6 +9,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
+#define __shared__ static
 
 static struct { unsigned x, y; } blockIdx, blockDim, threadIdx;
 
@@ -29,17 +30,28 @@ static ucontext_t scheduler, threads[MAX_THREADS];
 static bool finished[MAX_THREADS];
 static void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
 
+// Coroutines are slow, so only the kernels that have barriers get them.
+#ifdef BATCH_NORM
+#include "batch_norm.cu"
+typedef Layer Arguments;
+typedef void (*Kernel)(Layer, int);
+static bool has_barriers(Kernel kernel, Layer) { return kernel == sum_values || kernel == sum_gradients; }
+#else
 #include "langevin.cu"
-
+typedef Chain Arguments;
 typedef void (*Kernel)(Chain, int);
+static bool has_barriers(Kernel kernel, Chain chain) { return kernel == finish_or_fall_back && !*chain.usable; }
+extern "C" void philox_words(u32* counter, u64 key) { philox(*(u32(*)[4])counter, key); }
+#endif
+
 static struct {
   Kernel kernel;
-  Chain chain;
+  Arguments arguments;
   int step;
 } call;
 
 static void run_thread() {
-  call.kernel(call.chain, call.step);
+  call.kernel(call.arguments, call.step);
   finished[threadIdx.x] = true;
 }
 
@@ -59,14 +71,13 @@ static void run_block_with_barriers() {
   }
 }
 
-extern "C" int chain_size() { return sizeof(Chain); }
+extern "C" int arguments_size() { return sizeof(Arguments); }
 
-extern "C" void run_grid(Kernel kernel, unsigned grid_x, unsigned grid_y, unsigned block, void* chain,
+extern "C" void run_grid(Kernel kernel, unsigned grid_x, unsigned grid_y, unsigned block, void* arguments,
                          int step) {
   call.kernel = kernel, call.step = step, blockDim.x = block;
-  memcpy(&call.chain, chain, sizeof(Chain));
-  // Coroutines are slow, and only the fallback has barriers.
-  const bool barriers = kernel == finish_or_fall_back && !*call.chain.usable;
+  memcpy(&call.arguments, arguments, sizeof(Arguments));
+  const bool barriers = has_barriers(kernel, call.arguments);
   for (blockIdx.x = 0; blockIdx.x < grid_x; ++blockIdx.x)
     for (blockIdx.y = 0; blockIdx.y < grid_y; ++blockIdx.y)
       if (barriers)
@@ -74,5 +85,3 @@ extern "C" void run_grid(Kernel kernel, unsigned grid_x, unsigned grid_y, unsign
       else
         for (threadIdx.x = 0; threadIdx.x < block; ++threadIdx.x) run_thread();
 }
-
-extern "C" void philox_words(u32* counter, u64 key) { philox(*(u32(*)[4])counter, key); }

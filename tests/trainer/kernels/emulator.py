@@ -18,9 +18,9 @@ SHIM = Path(__file__).with_name("cuda_on_host.cpp")
 SUCCESS = 0
 
 
-def host_library(source_folder=SOURCES):
-    recipe = [SHIM.read_text(), (source_folder / "langevin.cu").read_text()]
-    flags = ["-fno-strict-aliasing", f"-I{source_folder}"]
+def host_library(source_folder=SOURCES, name="langevin"):
+    recipe = [SHIM.read_text(), (source_folder / f"{name}.cu").read_text()]
+    flags = ["-fno-strict-aliasing", f"-I{source_folder}", f"-D{name.upper()}"]
     return ctypes.CDLL(str(cached_build("cuda-on-host", recipe, lambda: compile_library(SHIM, flags))))
 
 
@@ -47,7 +47,7 @@ class Graph(TorchDispatchMode):
 class Emulator:
     """Host memory plays the device's. `graphs` holds every graph captured."""
 
-    def __init__(self, monkeypatch, library):
+    def __init__(self, monkeypatch, library, source=cuda_runtime.SOURCE):
         self.CUstream = pytest.importorskip("cuda.bindings.driver").CUstream
         self.library, self.graphs, self.capturing = library, [], None
         self.stream = SimpleNamespace(cuda_stream=0)
@@ -67,7 +67,7 @@ class Emulator:
         monkeypatch.setattr(
             cuda_runtime, "torch", SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(**cuda)})
         )
-        self.runtime = cuda_runtime.Runtime(torch.device("cpu"))
+        self.runtime = cuda_runtime.Runtime(torch.device("cpu"), source)
 
     @contextmanager
     def capture(self, graph, stream, capture_error_mode):
@@ -95,10 +95,10 @@ class Emulator:
         assert gx > 0
         assert 0 < gy < 2**16
         assert 0 < bx <= 128
-        chain_at, step_at = (ctypes.c_void_p * 2).from_address(parameters)
-        chain = ctypes.string_at(chain_at, self.library.chain_size())
+        arguments_at, step_at = (ctypes.c_void_p * 2).from_address(parameters)
+        arguments = ctypes.string_at(arguments_at, self.library.arguments_size())
         step = ctypes.c_int.from_address(step_at).value
-        node = partial(self.library.run_grid, function, gx, gy, bx, chain, step)
+        node = partial(self.library.run_grid, function, gx, gy, bx, arguments, step)
         if self.capturing is None:
             node()
         else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from conceptry.trainer.kernels import BackendUnavailable, ChainSettings, Sampler, cuda
+from conceptry.trainer.kernels import BackendUnavailable, ChainSettings, Sampler, batch_norm, cuda
 from conceptry.trainer.kernels.cuda import MAX_GRAPHS, CudaChain, check_against_reference
 from conceptry.trainer.kernels.cuda_runtime import SOURCE, Arguments, compile_cubin
 from tests.trainer.kernels.emulator import Emulator, host_library
@@ -22,10 +22,11 @@ def run(chain, rows=3, form="direct"):
     return chain.run(z, weights, 1, ids, form)
 
 
+@pytest.mark.parametrize("source", [SOURCE, batch_norm.SOURCE], ids=lambda source: source.stem)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_the_source_compiles_with_no_spills(architecture):
-    cubin, log = compile_cubin(architecture, ["--ptxas-options=-v", "--no-cache"])
-    kernels = re.findall(r"^KERNEL (\w+)", SOURCE.read_text(), re.MULTILINE)
+def test_the_source_compiles_with_no_spills(architecture, source):
+    cubin, log = compile_cubin(architecture, ["--ptxas-options=-v", "--no-cache"], source)
+    kernels = re.findall(r"^KERNEL (\w+)", source.read_text(), re.MULTILINE)
     usage = re.findall(
         r"for (\w+)\n.* (\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log
     )
@@ -41,7 +42,7 @@ def test_an_unknown_architecture_is_named():
 
 
 def test_python_and_cuda_agree_on_the_size_of_the_arguments():
-    assert ctypes.sizeof(Arguments) == host_library().chain_size()
+    assert ctypes.sizeof(Arguments) == host_library().arguments_size()
 
 
 @pytest.mark.parametrize(
