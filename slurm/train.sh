@@ -57,6 +57,11 @@ fi
 # With no task count from sbatch, each GPU gets a rank.
 layout=() gpus=${SLURM_GPUS_ON_NODE:-0}
 if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} && $gpus -ge 1 ]]; then
+  asked=${SLURM_GPUS:-} # by --gpus=[TYPE:]COUNT, which SLURM may spread unevenly
+  if [[ -n $asked && ${asked##*:} -ne $((gpus * SLURM_JOB_NUM_NODES)) ]]; then
+    echo "The job's nodes have unequal numbers of GPUs. Ask with --gpus-per-node in place of --gpus." >&2
+    exit 2
+  fi
   if [[ $SLURM_CPUS_ON_NODE -lt $gpus ]]; then
     echo "The job has fewer CPUs than GPUs. Add --ntasks-per-node=$gpus --cpus-per-task=8." >&2
     exit 2

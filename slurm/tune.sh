@@ -50,7 +50,7 @@ if [[ -z $python ]]; then
 fi
 
 # Ray shares out each node's whole allocation, however sbatch cut it into tasks.
-unset RANK WORLD_SIZE SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
+unset RANK WORLD_SIZE SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
 export PYTHONUNBUFFERED=1
 
 status=75

@@ -25,6 +25,7 @@ class Outcome:
     reason: str = ""
     metrics: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    crashed: bool = False  # by an unforeseen error, such as a CUDA fault, which spoils its process for good
 
 
 class TrialChannel:

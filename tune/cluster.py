@@ -6,6 +6,7 @@ Ray reads its environment when first imported, so nothing here imports it at the
 import logging
 import math
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import psutil
 
 from conceptry.tune.ray_internals import MANY_NODES, WORKER_HOOK, job_config, own_address, start_head
 from conceptry.utils.errors import UserError
-from conceptry.utils.launch import LOOPBACK, allocated_cpus
+from conceptry.utils.launch import LOOPBACK, allocated_cpus, allocated_gpus
 from conceptry.utils.process import environment
 from conceptry.utils.urls import secrets_environment
 
@@ -30,6 +31,8 @@ SECONDS_TO_DIE = 30  # a killed process may be held in a GPU driver or a network
 # Trials pass only small messages. Ray would set aside 30% of the memory.
 OBJECT_STORE_BYTES = 128 * 2**20
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# The variables in which srun finds what the job asked for, and binds GPUs to tasks.
+_GPU_REQUEST = re.compile(r"SLURM_(GPUS|GPU_BIND|GRES$|TRES_|NTASKS_PER_GPU|CPUS_PER_GPU)")
 
 Node = Mapping[str, float]  # its resources, under Ray's names
 
@@ -41,7 +44,7 @@ def is_local(address: str | None) -> bool:
 def this_machine() -> Node:
     import torch
 
-    return {"CPU": allocated_cpus(), "GPU": torch.cuda.device_count()}
+    return {"CPU": allocated_cpus(), "GPU": allocated_gpus() or torch.cuda.device_count()}
 
 
 def live_nodes() -> list[Node]:
@@ -178,7 +181,7 @@ def _join(address: str) -> None:
 
 
 def _span_allocation(stack: ExitStack) -> None:
-    """This process is the head. One job step holds the other nodes, and ends when its input closes."""
+    """This process is the head. Job steps hold the other nodes, and end when their input closes."""
     from conceptry.trainer.distributed.rendezvous import (
         own_address_towards,
         routable_address,
@@ -193,20 +196,48 @@ def _span_allocation(stack: ExitStack) -> None:
             raise UserError(f"No node of the job has an address on {here} but loopback. Run on one node.")
         ip = own_address_towards(peer)
     head = _start_head(stack, ip)
-    layout = [f"--nodes={count - 1}", f"--ntasks={count - 1}", "--ntasks-per-node=1", "--whole"]
-    layout.append(f"--exclude={os.environ['SLURMD_NODENAME']}")
-    step = subprocess.Popen(
-        ["srun", *layout, sys.executable, "-Pm", "conceptry.tune.node", head], stdin=subprocess.PIPE
-    )
-    stack.callback(_end_step, step)
+    steps = start_on_other_nodes([sys.executable, "-Pm", "conceptry.tune.node", head])
+    for step in steps:
+        stack.callback(_end_step, step)
     deadline = time.monotonic() + SECONDS_TO_JOIN
     while (joined := len(live_nodes())) < count:
-        if step.poll() is not None or time.monotonic() > deadline:
+        if any(step.poll() is not None for step in steps) or time.monotonic() > deadline:
             raise UserError(
                 f"Only {joined} of the job's {count} nodes joined the Ray cluster at {head}. "
                 "They must reach that address, and see the same Python environment."
             )
         time.sleep(0.2)
+
+
+def start_on_other_nodes(command: list[str]) -> "list[subprocess.Popen[bytes]]":
+    """Runs it once on each of the job's other nodes, with all that the job has there.
+
+    A step that names no GPUs gets the job's request, such as one GPU for its one task, or the whole job's on
+    one node. So there is a step for each number of GPUs that a node has, which asks for that number.
+    """
+    others = _gpus_by_node()
+    del others[os.environ["SLURMD_NODENAME"]]
+    variables = {name: value for name, value in os.environ.items() if not _GPU_REQUEST.match(name)}
+    steps = []
+    for gpus in sorted(set(others.values())):
+        nodes = [node for node in others if others[node] == gpus]
+        layout = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
+        layout += ["--ntasks-per-node=1", "--whole", f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
+        steps.append(subprocess.Popen(["srun", *layout, *command], stdin=subprocess.PIPE, env=variables))
+    return steps
+
+
+def _gpus_by_node() -> dict[str, int]:
+    """From lines such as `Nodes=n[1-2] CPU_IDs=0-15 Mem=0 GRES=gpu:a100:4(IDX:0-3)`."""
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # one task has the number of the whole array
+        job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+    described = subprocess.check_output(["scontrol", "--details", "show", "job", job], text=True)
+    return {
+        node: sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)", resources)))
+        for nodes, resources in re.findall(r"^ *Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", described, re.MULTILINE)
+        for node in subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()
+    }
 
 
 def _end_step(step: "subprocess.Popen[bytes]") -> None:

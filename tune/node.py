@@ -16,7 +16,7 @@ from conceptry.tune.cluster import (
     scratch_folder,
 )
 from conceptry.tune.ray_internals import serve_as_node
-from conceptry.utils.launch import allocated_cpus
+from conceptry.utils.launch import allocated_cpus, allocated_gpus
 
 
 def _leave_at_end_of_input() -> None:
@@ -37,6 +37,7 @@ def main(head: str) -> None:
     options = {
         "address": head,
         "num-cpus": allocated_cpus(),
+        "num-gpus": allocated_gpus(),
         "object-store-memory": OBJECT_STORE_BYTES,
         "temp-dir": scratch.name,
         "include-log-monitor": False,

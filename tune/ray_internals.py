@@ -66,7 +66,15 @@ def actor_of(trial: Any) -> Any:
 
 
 def data_parallel_trainer(function: Callable[[], None], **options: Any) -> Any:
-    """Not `TorchTrainer`, whose ranks meet at a port that is open on every interface."""
+    """Not `TorchTrainer`, whose ranks meet at a port that is open on every interface. As under that one,
+    the ranks on a node see each other's GPUs, which NCCL needs to connect them directly."""
+    from ray.train.backend import Backend, BackendConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    return DataParallelTrainer(function, **options)
+    class SharedGpus(Backend):
+        share_cuda_visible_devices = True
+
+    class SharedGpusConfig(BackendConfig):
+        backend_cls = SharedGpus
+
+    return DataParallelTrainer(function, backend_config=SharedGpusConfig(), **options)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from conceptry.trainer.config.loading import config_keys
+from conceptry.trainer.distributed.devices import usable_gpus
 from conceptry.trainer.migrations.config import refuse_retired
 from conceptry.trainer.network.registry import holding_code
 from conceptry.tune import cluster
@@ -27,6 +28,8 @@ def prepare(spec: Spec) -> SearchFolder:
         if find_spec(package) is None:
             raise UserError(f"A search needs {package}. Install it with: pip install 'conceptry[search]'")
     space, resources = Space(spec), spec.options.resources
+    if spec.options.address in (None, cluster.SLURM) and not keeps_to_cpus(space):
+        usable_gpus()  # Ray would reserve GPUs that no trial can use
     if cluster.is_local(spec.options.address):
         nodes = [cluster.this_machine()]
         cluster.count_slots(nodes, resources.workers, resources.cpus, _gpus(space, nodes))
@@ -70,9 +73,22 @@ def _run_trials(folder: SearchFolder, features: SharedFeatures) -> None:
     for group in folder.groups:
         features.substitute(folder.config(group, group.seeds[0]))
     write_results(folder, features)
-    log.info("Running up to %d trial(s) at a time on %d node(s).", dispatcher.slots, len(nodes))
+    log.info(
+        "Running up to %d trial(s) at a time on %d node(s), which have %d CPU(s) and %d GPU(s).",
+        *(
+            dispatcher.slots,
+            len(nodes),
+            *(sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")),
+        ),
+    )
     with stop_on_signals() as stop, display.live():
         dispatcher.run(stop)
+
+
+def keeps_to_cpus(space: Space) -> bool:
+    return space.spec.options.resources.gpus == 0 or {config.train.device for config in space.probes} == {
+        "cpu"
+    }
 
 
 def _gpus(space: Space, nodes: Sequence[cluster.Node]) -> float:

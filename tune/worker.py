@@ -78,7 +78,7 @@ def run_trial(request: TrialRequest, channel: TrialChannel) -> Outcome:
             return Outcome(Status.FAILED, str(error))
         except Exception as error:  # such as running out of memory; the other trials go on
             log.exception("The trial failed.")
-            return Outcome(Status.FAILED, f"{type(error).__name__}: {error}")
+            return Outcome(Status.FAILED, f"{type(error).__name__}: {error}", crashed=True)
 
 
 @contextmanager
@@ -105,7 +105,10 @@ def _logged(path: Path, is_main: bool) -> Iterator[list[str]]:
 
 
 class TrialActor(tune.Trainable):
-    """Trains on a thread, and reports from Tune's steps. It stays warm from one trial to the next."""
+    """Trains on a thread, and reports from Tune's steps. It stays warm from one trial to the next, unless
+    that one crashed."""
+
+    spoiled = False
 
     def setup(self, config: dict[str, Any]) -> None:
         request: TrialRequest = config["request"]
@@ -122,10 +125,13 @@ class TrialActor(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
+        if self.spoiled:  # the search has the outcome by now, and Tune replaces an actor whose step fails
+            raise RuntimeError("A trial crashed in this process, so it takes no other.")
         news, outcome = self.channel.collect(SECONDS_BETWEEN_REPORTS)
         if outcome is not None:
             self.thread.join()
-        return {"news": news, "outcome": outcome, "done": outcome is not None}
+            self.spoiled = outcome.crashed
+        return {"news": news, "outcome": outcome, "done": outcome is not None and not self.spoiled}
 
     def halt(self) -> None:
         """The trial saves and ends. Tune's own way to stop one would not wait for the save."""
@@ -138,7 +144,7 @@ class TrialActor(tune.Trainable):
             else:
                 train_on_ranks(request, self.channel)
         except BaseException as error:  # or the search would wait for this thread for ever
-            self.channel.finish(Outcome(Status.FAILED, f"{type(error).__name__}: {error}"))
+            self.channel.finish(Outcome(Status.FAILED, f"{type(error).__name__}: {error}", crashed=True))
 
 
 class _Remote:

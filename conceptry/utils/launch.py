@@ -62,6 +62,14 @@ def allocated_cpus() -> int:
     return max(1, min(visible, on_node // _tasks_on_node() if among_srun_tasks() else on_node))
 
 
+def allocated_gpus() -> int:
+    """Those that SLURM gave this job or step on this node, less any that the user has hidden."""
+    count = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return count
+    return min(count, sum(name not in ("", "-1") for name in listed.split(",")))
+
+
 def among_srun_tasks() -> bool:
     """A batch script has SLURM_NTASKS, and a shell from `srun --pty` a step's tasks; yet each runs alone."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in os.environ

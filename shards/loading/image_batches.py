@@ -143,11 +143,13 @@ class ImageInputs:
 
 def _decode_jpegs(files: list[bytes], device: torch.device) -> list[Tensor]:
     try:
-        from torchvision.io import decode_jpeg  # a slow import, which nothing else here needs
-    except ImportError:
-        raise UserError("This torchvision cannot decode JPEGs on a GPU. Decode on the CPU instead.") from None
-    encoded = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
+        from torchcodec.decoders import decode_jpeg  # a slow import, which nothing else here needs
+    except (ImportError, OSError, RuntimeError) as error:  # the last two, if it was built for another CUDA
+        raise UserError(
+            f"data.gpu_decode needs torchcodec, which does not load ({error}). Install it from the index "
+            "that torch came from, or set data.gpu_decode=false."
+        ) from None
     if device.type == "cuda":
-        # nvJPEG writes into freed memory that queued kernels may still read (pytorch/vision#9606).
+        # nvJPEG writes into freed memory that queued kernels may still read (meta-pytorch/torchcodec#1634).
         torch.cuda.current_stream(device).synchronize()
-    return decode_jpeg(encoded, device=device) if files else []
+    return list(decode_jpeg(files, mode="UNCHANGED", device=device)) if files else []

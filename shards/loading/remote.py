@@ -15,7 +15,7 @@ import fsspec
 from conceptry.shards.format.manifest import MANIFEST_NAME, ShardInfo, StoredFile
 from conceptry.shards.loading import retries
 from conceptry.shards.loading.cache import ShardCache
-from conceptry.shards.loading.retries import Mismatch
+from conceptry.shards.loading.retries import SILENT_SECONDS, Mismatch
 from conceptry.shards.loading.store import REMEDY, Span, Store, by_shard
 from conceptry.utils.errors import UserError
 from conceptry.utils.urls import scrubbed, with_secrets
@@ -27,7 +27,6 @@ Result = TypeVar("Result")
 _CONNECTIONS = 8
 _HTTP = ("http://", "https://")
 _REQUEST_BYTES = 1 << 20  # neighbouring samples share a request up to this size
-_SILENT_SECONDS = 30
 
 _thread = threading.local()  # `abandoned`, in a thread whose request has siblings
 
@@ -219,7 +218,7 @@ def _connect(url: str, unsigned: bool, process: int) -> tuple[Any, str]:
     if url.startswith(_HTTP):
         from aiohttp import ClientTimeout
 
-        timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        timeout = ClientTimeout(total=None, sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
         # A range of compressed bytes would not be the range asked for. `trust_env` honours proxies.
         headers = {"Accept-Encoding": "identity"}
         options = {"client_kwargs": {"timeout": timeout, "headers": headers, "trust_env": True}}

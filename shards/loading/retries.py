@@ -20,6 +20,9 @@ OPENING_WAITS = (0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 READING_WAITS = (*OPENING_WAITS, 4.0, 8.0, 15.0, 30.0)
 _CHECKSUM_ATTEMPTS = 3
 _LONGEST_PAUSE = 300  # seconds that a server may ask for
+SILENT_SECONDS = 30  # after which connecting, or waiting for an answer, counts as failed
+# The most that a request can take before it succeeds, if it is held up in every way that is honoured.
+LONGEST_SECONDS = len(READING_WAITS) * _LONGEST_PAUSE + (len(READING_WAITS) + 1) * 2 * SILENT_SECONDS
 
 
 class Mismatch(Exception):

@@ -1,6 +1,7 @@
 """`doctor --gpu`. Its checks take any device, so they run here on the CPU."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -31,14 +32,20 @@ def test_a_check_passes_in_a_process_of_its_own(capsys):
 def test_the_check_of_ranks_starts_them_and_passes(tmp_path):
     python("-m", checks.__name__, "ranks", "cpu", tmp_path)
     rows = map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())
-    assert [row["passed"] for row in rows] == [True] * 5
+    passed = {row["case"].removesuffix(" on 2 rank(s)"): row["passed"] for row in rows}
+    assert passed.pop("synchronised BatchNorm") is None
+    assert passed.keys() >= {"zero1", "zero3 with offload", "BatchNorm with a group that spans ranks"}
+    assert list(passed.values()) == [True] * 9
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "rows"), [("models", 15), ("resume", 1)])
+@pytest.mark.parametrize(("name", "rows"), [("models", 15), ("resume", 1), ("decoding", 1), ("compiling", 1)])
 def test_a_check_passes_on_a_backbone_that_suits_a_cpu(name, rows, tmp_path, monkeypatch):
     small = {"backbone.name": "tiny", "data.image_size": 8, "train.workers": 0}
     monkeypatch.setattr(checks, "_SHORT_RUN", checks._SHORT_RUN | small)
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend="eager")
+    )  # test_run.py has the real one
     assert [row["passed"] for row in checks.CHECKS[name](torch.device("cpu"), tmp_path)] == [True] * rows
 
 

@@ -30,8 +30,8 @@ def _slurm():
     require("sbatch", "munged", "ip", "pgrep", "strace", root=True)
 
 
-def submit(path, meanwhile=""):
-    script = f'sbatch --nodes=2 --output=log "$@"\n{meanwhile}{WAIT}'
+def submit(path, meanwhile="", flags=""):
+    script = f'sbatch --nodes=2 {flags} --output=log "$@"\n{meanwhile}{WAIT}'
     command = [WITH_SLURM, "bash", "-c", script, "script", ROOT / "slurm/tune.sh", path]
     subprocess.run([*TRACE, *command], cwd=path.parent, check=True)
     called = {address for call, address, _ in network_calls(path.parent) if call == "connect"}
@@ -59,7 +59,8 @@ def test_a_trial_on_two_nodes_matches_one_process(digits, tmp_path, monkeypatch)
     monkeypatch.setenv("WITH_SLURM_DEBIAN", "1")
     strategies = ["ddp", "zero3"]
     search = {"space": {"train.strategy": strategies}, "resources": {"workers": 2}}
-    _, out = submit(write_search(tmp_path, digits, search, train={"max_steps": 5}))
+    _, out = submit(write_search(tmp_path, digits, search, train={"max_steps": 5}), flags="--gpus=4")
+    assert "2 node(s), which have 2 CPU(s) and 4 GPU(s)" in (tmp_path / "log").read_text()
     alone = train(
         load_config(out / "best.yaml", {"train.strategy": "ddp", "run.dir": str(out / "retrained/alone")})
     )

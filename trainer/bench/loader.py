@@ -41,7 +41,7 @@ def benchmark_loader(
     Without `data` it reads JPEGs made here. With a GPU as `device`, decoding there is a third variant.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        split = _training_split(data or _write_photos(Path(scratch)))
+        split = _training_split(data or write_photos(Path(scratch)))
         options = LoaderOptions(
             Preprocessing(image_size=IMAGE_SIZE, reduced_jpeg=True),
             min(_BATCH_SIZE, len(split)),
@@ -111,7 +111,7 @@ def _drain(batches: Iterable[torch.Tensor], expected: int) -> None:
         raise RuntimeError(f"a loader delivered {delivered} images instead of {expected}")
 
 
-def _write_photos(folder: Path) -> Path:
+def write_photos(folder: Path) -> Path:
     concepts = [Concept(name=f"concept {number}", group="all") for number in range(112)]
     values = np.zeros(len(concepts), np.float32)
     samples = [

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import torch
 
+from conceptry.trainer.internals.torch import driver_gpu_count
 from conceptry.utils.errors import UserError
-from conceptry.utils.launch import Launch
+from conceptry.utils.launch import Launch, allocated_gpus
 from conceptry.utils.process import patched
 
 _RECORDED = ("conceptry", "torch", "torchvision", "timm", "accelerate", "deepspeed", "ray", "webdataset")
+_TORCH_BUILDS = "https://download.pytorch.org/whl"
 
 
 @cache
@@ -43,9 +46,11 @@ def device_name(device: torch.device) -> str:
 def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     if not (named := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(name))):
         raise UserError(f"'{name}' is not a device. Give auto, cpu, cuda or cuda:N.")
-    if named[0] == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if named[0] == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if not _start_cuda():
+        if name == "auto":
+            return torch.device("cpu")
         raise UserError(
             f"The device is set to {name}, but torch sees no GPU. `conceptry doctor` shows what it sees."
         )
@@ -54,7 +59,60 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     index = local_rank % count if named[1] is None else int(named[1])
     if index >= count:
         raise UserError(f"The device is set to {name}, but torch sees only cuda:0 to cuda:{count - 1}.")
-    return torch.device("cuda", index)
+    _require_kernels(device := torch.device("cuda", index))
+    return device
+
+
+def usable_gpus() -> list[torch.device]:
+    """All that this process sees. One that torch cannot use is an error."""
+    return [
+        choose_device("cuda", index) for index in range(torch.cuda.device_count() if _start_cuda() else 0)
+    ]
+
+
+def _start_cuda() -> bool:
+    """False where there is no GPU. torch says the same of GPUs that it cannot use, which is an error here."""
+    with warnings.catch_warnings(action="ignore"):  # they say what the errors here do
+        if not (torch.cuda.is_available() or allocated_gpus() or driver_gpu_count()):
+            return False
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:  # the second from a build without CUDA
+            raise _unusable(str(error).partition(". ")[0].strip()) from None
+    return True
+
+
+def _require_kernels(device: torch.device) -> None:
+    """Without this check, a GPU that the build does not cover fails only at its first kernel."""
+    if torch.version.cuda is None:  # ROCm
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code (sm) runs within its own generation, and PTX (compute) also on later ones.
+    if not any(
+        (int(generation), int(revision)) <= (major, minor) and (kind == "compute" or int(generation) == major)
+        for kind, generation, revision in built
+    ):
+        raise _unusable(f"It has no kernels for {device}, whose compute capability is {major}.{minor}")
+
+
+def _unusable(cause: str) -> UserError:
+    cuda = torch.version.cuda
+    if cuda and cuda.startswith("12."):
+        when, build = "For a GPU from Blackwell on, install the build for CUDA 13", "cu130"
+    elif cuda:
+        when = "For a driver older than 580, or a GPU older than Turing, install the build for CUDA 12"
+        build = "cu126"
+    else:
+        when, build = "Install a build for CUDA", "cu126"
+    wanted = [
+        f"{name}=={metadata.version(name).partition('+')[0]}+{build}" for name in ("torch", "torchvision")
+    ]
+    return UserError(
+        f"{platform.node()} has a GPU for this job, but torch {torch.__version__} cannot use it. {cause}.\n"
+        f"{when}:\n  pip install {' '.join(wanted)} --index-url {_TORCH_BUILDS}/{build}\n"
+        "To run on the CPU, set train.device=cpu, or put CUDA_VISIBLE_DEVICES= before any command."
+    )
 
 
 @contextmanager

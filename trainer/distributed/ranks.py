@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -16,14 +17,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from conceptry.shards.loading.order import rank_slice
+from conceptry.shards.loading.retries import LONGEST_SECONDS
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
 from conceptry.trainer.distributed.rendezvous import meet
+from conceptry.trainer.internals.torch import default_timeout
 from conceptry.utils.errors import UserError
 from conceptry.utils.launch import Launch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 MOST_WORKERS = 64  # they decode more than any GPU takes, and each holds two batches
+# How long ranks wait for one another. NCCL's ten minutes would end a job whose server has asked for pauses.
+PATIENCE = timedelta(seconds=LONGEST_SECONDS, minutes=10)
 
 
 @dataclass(frozen=True)
@@ -157,7 +162,11 @@ def join_ranks(device_name: str = "auto", *, need_group: bool = False) -> Iterat
     if launch.world == 1 and {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= os.environ.keys():
         log.warning("accelerate started one process only. Its --multi_gpu starts several, also on CPUs.")
     device = choose_device(device_name, launch.local_rank)
-    with torch_settings(device), _process_group(device, launch, need_group) as ranks:
+    with (
+        torch_settings(device),
+        default_timeout(PATIENCE),
+        _process_group(device, launch, need_group) as ranks,
+    ):
         yield ranks
 
 

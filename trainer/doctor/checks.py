@@ -17,13 +17,18 @@ from typing import Any
 
 import torch
 
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
+from conceptry.shards.reader import ShardSet
 from conceptry.trainer.bench import langevin, train
+from conceptry.trainer.bench.loader import write_photos
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
 from conceptry.trainer.distributed.ranks import join_ranks
 from conceptry.trainer.doctor.examine import all_reduce_trial
-from conceptry.trainer.kernels import Sampler
+from conceptry.trainer.kernels import Sampler, batch_norm
 from conceptry.trainer.kernels.cuda import CHECK_TOLERANCE
+from conceptry.trainer.kernels.cuda_runtime import Runtime
 from conceptry.trainer.network.registry import BUILT_IN
 from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
 from conceptry.trainer.runs.folder import RunFolder
@@ -35,6 +40,7 @@ MODELS = (*BUILT_IN, "eecbm-sealed")
 STRATEGIES = ("ddp", "zero1", "zero2", "zero3")
 PRECISION_TOLERANCE = 0.05  # of the validation loss, relative
 RANKS_TOLERANCE = 1e-4  # of the weights; GPUs choose their kernels by the batch's size
+DECODING_TOLERANCE = 2  # of 255; a GPU's decoder interpolates colour in its own way
 # The digits, through a ResNet that is small but has BatchNorm.
 _SHORT_RUN = {
     "backbone.name": "test_resnet",
@@ -45,10 +51,38 @@ _SHORT_RUN = {
     "train.tensorboard_extras": False,
 }
 _FEW_STEPS_SUFFICE = {"probcbm": {"model.concept_epochs": 0}}  # or its head would wait for a later stage
+# One step: over more, a ResNet's ReLUs and BatchNorms amplify float32's rounding beyond the tolerance.
+_SMALL_RESNET = {
+    "train.precision": "fp32",
+    "data.image_size": 32,
+    "train.batch_size": 64,
+    "train.max_steps": 1,
+}
+_ALONE: dict[str, dict[str, Any]] = {
+    "tiny": {"train.precision": "fp32", "backbone.name": "tiny", "data.image_size": 8},
+    "groups": _SMALL_RESNET,
+    "one-group": _SMALL_RESNET | {"backbone.batch_norm": "local"},
+}
+_OFFLOAD = {"train.zero.offload_optimizer": True}
+# For each case, the run of `_ALONE` that it must match, and the keys in which it differs.
+_ON_RANKS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{strategy: ("tiny", {"train.strategy": strategy}) for strategy in STRATEGIES},
+    "zero2 with offload": ("tiny", _OFFLOAD | {"train.strategy": "zero2"}),
+    "zero3 with offload": (
+        "tiny",
+        _OFFLOAD | {"train.strategy": "zero3", "train.zero.offload_parameters": True},
+    ),
+    "grouped BatchNorm": ("groups", {}),
+    "BatchNorm with a group that spans ranks": (
+        "one-group",
+        {"backbone.batch_norm": "grouped", "backbone.batch_norm_group": 64},
+    ),
+    "synchronised BatchNorm": ("one-group", {"backbone.batch_norm": "sync"}),
+}
 
 
 def kernel(device: torch.device, folder: Path) -> Rows:
-    """The fused chain against the reference on the CPU, at the benchmark's sizes."""
+    """The fused chain against the reference on the CPU, at the benchmark's sizes; and grouped BatchNorm."""
     cpu = torch.device("cpu")
     for case, sizes in langevin.CASES.items():
         z, weights = langevin.make_problem(sizes, cpu)
@@ -60,6 +94,11 @@ def kernel(device: torch.device, folder: Path) -> Rows:
             actual = fused(z.to(device), weights.to(device), **where)  # type: ignore[arg-type]
             error = float((actual.cpu() - expected).abs().max())
             yield _verdict(f"{case} {variant}", "largest error", error, CHECK_TOLERANCE[settings.precision])
+    if device.type == "cuda":
+        kernels = batch_norm.BatchNormKernels(Runtime(device, batch_norm.SOURCE))
+        for dtype, limit in batch_norm.CHECK_TOLERANCE.items():
+            error = batch_norm.largest_error(kernels, dtype, sizes=(16,) * 8, cells=28)
+            yield _verdict(f"grouped BatchNorm in {dtype}", "largest relative error", error, limit)
 
 
 def models(device: torch.device, folder: Path) -> Rows:
@@ -75,8 +114,9 @@ def models(device: torch.device, folder: Path) -> Rows:
 def ranks(device: torch.device, folder: Path) -> Rows:
     """Two ranks, or one where there is one GPU, against a process with no group."""
     count = min(2, torch.cuda.device_count()) if device.type == "cuda" else 2
-    exact = {"train.precision": "fp32", "backbone.name": "tiny", "data.image_size": 8}
-    strategies = STRATEGIES if find_spec("deepspeed") else STRATEGIES[:1]
+    obstacles = {
+        case: obstacle for case, (_, keys) in _ON_RANKS.items() if (obstacle := _obstacle(keys, device))
+    }
     if RENDEZVOUS_FILE in os.environ:  # this is one of the ranks that the lines further down start
         with join_ranks(device.type, need_group=True) as joined:
             trial = all_reduce_trial(joined)
@@ -85,21 +125,47 @@ def ranks(device: torch.device, folder: Path) -> Rows:
                     "case": f"{trial['backend']} all-reduce on {count} rank(s)",
                     "passed": trial["correct"],
                 }
-            for strategy in strategies:
-                trained = _train(
-                    "eecbm-sealed", device, folder / strategy, exact | {"train.strategy": strategy}
-                )
+            for number, (case, (alone, keys)) in enumerate(_ON_RANKS.items()):
+                if case in obstacles:
+                    continue
+                trained = _train("eecbm-sealed", device, folder / str(number), _ALONE[alone] | keys)
                 if joined.is_main:
-                    gap = _weight_gap(trained, RunFolder(folder / "alone"))
-                    yield _verdict(
-                        f"{strategy} on {count} rank(s)", "largest weight gap", gap, RANKS_TOLERANCE
-                    )
+                    gap = _weight_gap(trained, RunFolder(folder / alone))
+                    yield _verdict(f"{case} on {count} rank(s)", "largest weight gap", gap, RANKS_TOLERANCE)
         return
-    _train("eecbm-sealed", device, folder / "alone", exact)
+    for name, settings in _ALONE.items():
+        _train("eecbm-sealed", device, folder / name, settings)
     if status := run_local_ranks([sys.executable, *sys.orig_argv[1:]], count):
         sys.exit(status)
-    for strategy in STRATEGIES[len(strategies) :]:
-        yield {"case": strategy, "passed": None, "reason": "DeepSpeed is not installed"}
+    for case, obstacle in obstacles.items():
+        yield {"case": case, "passed": None, "reason": obstacle}
+
+
+def _obstacle(settings: dict[str, Any], device: torch.device) -> str | None:
+    if settings.get("train.strategy", "ddp") != "ddp" and not find_spec("deepspeed"):
+        return "DeepSpeed is not installed"
+    if settings.get("backbone.batch_norm") == "sync" and device.type != "cuda":
+        return "it needs GPUs"
+    return None
+
+
+def decoding(device: torch.device, folder: Path) -> Rows:
+    """`data.gpu_decode` against the loader's own decoder."""
+    split = ShardSet(write_photos(folder / "photos")).split("train")
+    options = LoaderOptions(Preprocessing(image_size=64), len(split))
+    (expected,), (actual,) = (
+        evaluation_batches(split, replace(options, decode_device=place)) for place in (None, device)
+    )
+    gap = float((actual.inputs.cpu().float() - expected.inputs).abs().mean())
+    yield _verdict("data.gpu_decode", "mean gap of the pixels", gap, DECODING_TOLERANCE)
+
+
+def compiling(device: torch.device, folder: Path) -> Rows:
+    eager, compiled = (
+        _train("cbm", device, folder / str(wanted), _SMALL_RESNET | {"train.compile": wanted})
+        for wanted in (False, True)
+    )
+    yield _verdict("train.compile", "largest weight gap", _weight_gap(eager, compiled), RANKS_TOLERANCE)
 
 
 def resume(device: torch.device, folder: Path) -> Rows:
@@ -130,7 +196,7 @@ def bench_train(device: torch.device, folder: Path) -> Rows:
 
 CHECKS: dict[str, Callable[[torch.device, Path], Rows]] = {
     check.__name__.replace("_", "-"): check
-    for check in (kernel, models, ranks, resume, bench_langevin, bench_train)
+    for check in (kernel, models, ranks, resume, decoding, compiling, bench_langevin, bench_train)
 }
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from conceptry.trainer.distributed.devices import device_name, versions
+from conceptry.trainer.distributed.devices import device_name, usable_gpus, versions
 from conceptry.trainer.distributed.ranks import Ranks, join_ranks
 from conceptry.trainer.kernels import available_backends
 from conceptry.utils.errors import UserError
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 ELEMENTS = 1 << 20
 ROUNDS = 5
-CHECKS = ("kernel", "models", "ranks", "resume", "bench-langevin", "bench-train")
-SECONDS_IN_ALL, SECONDS_FOR_ONE = 450, 180
+CHECKS = ("kernel", "models", "ranks", "resume", "decoding", "compiling", "bench-langevin", "bench-train")
+SECONDS_IN_ALL, SECONDS_FOR_ONE = 690, 180
 LINES_OF_A_FAILURE = 25
 
 
@@ -69,7 +69,7 @@ def all_reduce_trial(ranks: Ranks) -> dict[str, Any]:
 
 
 def examine_gpus() -> dict[str, Any]:
-    if not torch.cuda.is_available():
+    if not (devices := usable_gpus()):
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA support"
         raise UserError(
             f"There is no GPU to check: torch {torch.__version__} {build}, and sees none. "
@@ -83,7 +83,7 @@ def examine_gpus() -> dict[str, Any]:
         "cudnn": str(torch.backends.cudnn.version()),
         "nccl": nccl or None,
     }
-    gpus = [device_name(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    gpus = [device_name(device) for device in devices]
     return {"versions": versions() | libraries, "gpus": gpus, **run_checks("cuda", CHECKS, SECONDS_IN_ALL)}
 
 

@@ -1,5 +1,6 @@
 """The engine for ZeRO stages 1 to 3."""
 
+import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from conceptry.trainer.internals.deepspeed import import_deepspeed, link_optimiz
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.training.engine import Engine, snapshot
 from conceptry.trainer.training.optimizer import build_optimizer
-from conceptry.utils.process import environment
+from conceptry.utils.process import environment, patched
 
 
 def deepspeed_config(config: TrainConfig) -> dict[str, Any]:
@@ -43,10 +44,13 @@ class ZeroEngine(Engine):
 
     def _prepare(self) -> nn.Module:
         ranks, config = self.ranks, self.config
+        gc.collect()  # an earlier run that ended in an exception was still in use when it closed
         self.deepspeed = deepspeed = import_deepspeed(ranks.device)
         # ZeRO-3 looks its device up here in its first steps, and only some launchers set it.
         self.undo.enter_context(environment({"LOCAL_RANK": str(ranks.device.index or 0)}))
         self.undo.enter_context(without_norm_checks())
+        # ZeRO-3 puts a slower function in its place, and would leave that to the rest of the process.
+        self.undo.enter_context(patched(nn.functional, linear=nn.functional.linear))
         self.scoring_copy: Network | None = None
         if config.strategy == "zero3":
             # Ranks score different numbers of batches, so scoring cannot gather weights as it goes.
@@ -69,7 +73,15 @@ class ZeroEngine(Engine):
             or f"zero{int(module.zero_optimization_stage())}" != config.strategy
         ):
             raise RuntimeError(f"accelerate did not set up {config.strategy} on {ranks.world} ranks")
+        self.undo.callback(module.destroy)
         return module
+
+    def close(self) -> None:
+        """DeepSpeed's hooks and tables hold the network and its state until the engine is destroyed, and
+        reference cycles do after that. A search's next trial needs the memory."""
+        super().close()
+        vars(self).clear()
+        gc.collect()
 
     def _accumulate(self, batch: Batch, step: int, index: int, head_only: bool) -> Tensor:
         engine: Any = self.module

@@ -161,7 +161,7 @@ def test_one_set_of_workers_serves_every_epoch_and_ends_on_closing(splits, prete
     assert threading.get_ident() not in pretend_gpu
 
 
-@pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
+@pytest.mark.filterwarnings("error::DeprecationWarning:(conceptry|torchvision|torchcodec)")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_decoding_on_a_device_gives_the_same_pictures(split, device):
     if device == "cuda" and not torch.cuda.is_available():

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import MagicMock, patch
@@ -10,22 +11,24 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_timeout
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from conceptry.shards.format.source import Concept
 from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.loading import retries
 from conceptry.shards.sources.benchmarks.digits import read_digits
 from conceptry.shards.writing.writer import write_shards
 from conceptry.trainer.backbones.backbone import BackboneConfig, precision_on
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.config.schema import TrainConfig
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
-from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
 from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.network.registry import BUILT_IN
-from conceptry.trainer.training.setup import choose_gpu_kernels
+from conceptry.trainer.training.setup import build_engine, choose_gpu_kernels
 from conceptry.tune.channel import TrialChannel
-from conceptry.tune.worker import TrialRequest, run_trial
+from conceptry.tune.worker import TrialActor, TrialRequest, run_trial
 from conceptry.utils.errors import UserError
 from conceptry.utils.launch import Launch
 from tests.running import job, run
@@ -127,10 +130,33 @@ def test_deepspeed_reads_nothing_on_the_host_and_times_nothing(digits, tmp_path,
     with patch("conceptry.trainer.training.zero.ZeroEngine.close", autospec=True) as close:
         run("digits-crbm", digits, tmp_path, settings | {"train.tensorboard_extras": False}, stop=steps)
     (engine,) = close.call_args.args
+    assert not engine.module.tput_timer.config.enabled
     engine.close()
     assert "_fused_adamw_" in steps.entered.names
     assert "_local_scalar_dense" not in steps.entered.names
-    assert not engine.module.tput_timer.config.enabled
+
+
+@pytest.mark.parametrize("strategy", ["zero2", "zero3"])
+@pytest.mark.slow
+def test_deepspeed_holds_on_to_no_weights_after_a_run(digits, tmp_path, strategy):
+    weights = []
+
+    def build(config, ranks, network):
+        weights.extend(map(weakref.ref, network.parameters()))
+        return build_engine(config, ranks, network)
+
+    with patch("conceptry.trainer.training.run.build_engine", build):
+        run("digits-cbm", digits, tmp_path, {"train.strategy": strategy, "train.max_steps": 2})
+    assert {weight() is None for weight in weights} == {True}
+
+
+def test_every_process_group_outlasts_the_pauses_that_a_server_may_ask_for():
+    with join_ranks(need_group=True):
+        group = dist.new_group([0])  # as DeepSpeed makes its own
+        timeouts = group._get_backend(torch.device("cpu")).options._timeout, _get_default_timeout("nccl")
+    dist.destroy_process_group(group)
+    assert min(timeouts).total_seconds() > len(retries.READING_WAITS) * retries._LONGEST_PAUSE
+    assert _get_default_timeout("nccl") < min(timeouts)
 
 
 def test_the_stop_flag_is_not_waited_for_in_its_own_step():
@@ -146,8 +172,10 @@ def test_the_stop_flag_is_not_waited_for_in_its_own_step():
 def two_gpus(monkeypatch):
     """An older card, and one with bf16."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(7, 0), (8, 0)][device.index])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(7, 5), (8, 0)][device.index])
 
 
 def test_a_named_gpu_is_the_one_used(two_gpus):
@@ -205,6 +233,21 @@ def test_a_trial_that_asks_for_no_gpu_takes_none(two_gpus, digits, tmp_path):
     assert (config.train.device, train.call_args.args[0].train.device) == ("auto", "cpu")
 
 
+@pytest.mark.parametrize(("error", "reused"), [(UserError, True), (torch.AcceleratorError, False)])
+def test_an_actor_takes_no_trial_after_a_cuda_fault(error, reused, digits, tmp_path):
+    """test_ray_internals.py shows that Tune replaces an actor whose step fails, and only that."""
+    request = TrialRequest(load_config(*job("digits-cbm", digits, tmp_path)), False, 1, 1, 0)
+    with patch("conceptry.tune.worker.train", side_effect=error("an illegal memory access")):
+        actor = TrialActor({"request": request})
+        while (result := actor.step())["outcome"] is None:
+            pass
+    assert "an illegal memory access" in result["outcome"].reason
+    assert result["done"] == reused
+    if not reused:
+        with pytest.raises(RuntimeError, match="takes no other"):
+            actor.step()
+
+
 @pytest.mark.slow
 def test_precision_governs_features_and_a_stored_model(digits, tmp_path):
     backbone, size = BackboneConfig(name="tiny"), Preprocessing(image_size=8)
@@ -223,7 +266,11 @@ def test_gpu_decoding_first_drains_its_stream():
     from conceptry.shards.loading.image_batches import _decode_jpegs
 
     calls = MagicMock()
-    with patch("torch.cuda.current_stream", calls.stream), patch("torchvision.io.decode_jpeg", calls.decode):
+    calls.decode.return_value = []
+    with (
+        patch("torch.cuda.current_stream", calls.stream),
+        patch("torchcodec.decoders.decode_jpeg", calls.decode),
+    ):
         _decode_jpegs([b"jpeg"], torch.device("cuda:1"))
     assert [name for name, *_ in calls.mock_calls] == ["stream", "stream().synchronize", "decode"]
     calls.stream.assert_called_once_with(torch.device("cuda:1"))
