@@ -2,12 +2,12 @@
 
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ Value = TypeVar("Value")
 
 
 class Team(Protocol):
-    """Processes that see one folder, and share the work by whole shards."""
+    """Processes that see one folder, and share the work."""
 
     @property
     def rank(self) -> int: ...
@@ -50,7 +50,8 @@ class Team(Protocol):
 
     def broadcast(self, value: Value) -> Value: ...
 
-    def barrier(self) -> None: ...
+    def collect(self, items: Iterable[Value]) -> Iterator[Value]:
+        """Every rank's items on rank 0, in rank order, and nothing on the others."""
 
 
 class _Alone:
@@ -59,7 +60,16 @@ class _Alone:
     def broadcast(self, value: Value) -> Value:
         return value
 
-    def barrier(self) -> None: ...
+    def collect(self, items: Iterable[Value]) -> Iterator[Value]:
+        return iter(items)
+
+
+class _Piece(NamedTuple):
+    """Consecutive batches of one of the source's shards."""
+
+    split: str
+    shard: int
+    ids: range
 
 
 @dataclass(frozen=True)
@@ -125,14 +135,22 @@ def write_features(
         missing = team.broadcast([place for place, shard in done.items() if not shard])
         options = LoaderOptions(preprocessing, batch_size, workers=workers)
         label = "Embedding" if team.world == 1 else f"Embedding rank 0's share, of {team.world}"
-        share = missing[team.rank :: team.world]
+        whole = [_Piece(name, at, _sample_ids(splits[name], at)) for name, at in missing]
+        share = _share(whole, batch_size, team)
         kept = sum(shard.info.count for shard in done.values() if shard) // team.world
-        total = kept + sum(splits[name].shards[at].count for name, at in share)
-        with progress_bar(label, total, done=kept, shown=progress and leads) as advance:
-            for split in splits.values():
-                numbers = [at for name, at in share if name == split.name]
-                _embed_shards(split, numbers, folder.partial, encode, options, advance)
-        team.barrier()
+        total = kept + sum(len(piece.ids) for piece in share)
+        shared = []  # at most two pieces, of shards that other ranks work on too
+        with (
+            progress_bar(label, total, done=kept, shown=progress and leads) as advance,
+            closing(_embedded(splits, share, encode, options, advance)) as embedded,
+        ):
+            for piece, vectors in embedded:
+                if piece in whole:
+                    _write_shard(splits[piece.split], piece.shard, vectors, folder.partial)
+                else:
+                    shared.append((piece, vectors))
+        for (name, at), pieces in groupby(team.collect(shared), lambda item: item[0][:2]):
+            _write_shard(splits[name], at, np.concatenate([part for _, part in pieces]), folder.partial)
         manifest = None
         if leads:
             shards: dict[str, list[_Done]] = {name: [] for name in splits}
@@ -219,24 +237,43 @@ def _claim(folder: OutputFolder, recipe: dict[str, Any]) -> Manifest | None:
     return None
 
 
-def _embed_shards(
-    split: Split,
-    numbers: list[int],
-    folder: Path,
+def _sample_ids(split: Split, shard: int) -> range:
+    start = sum(info.count for info in split.shards[:shard])
+    return range(start, start + split.shards[shard].count)
+
+
+def _share(shards: list[_Piece], batch_size: int, team: Team) -> list[_Piece]:
+    """An equal part of the samples, however few or uneven the shards are. The batches are those of one
+    process, so the number of ranks changes no feature."""
+    total, before, share = sum(len(shard.ids) for shard in shards), 0, []
+    for shard in shards:
+        batches = [shard.ids[start : start + batch_size] for start in range(0, len(shard.ids), batch_size)]
+        middles = [before + batch.start - shard.ids.start + len(batch) // 2 for batch in batches]
+        ours = [
+            batch for batch, at in zip(batches, middles, strict=True) if at * team.world // total == team.rank
+        ]
+        if ours:
+            share.append(shard._replace(ids=range(ours[0].start, ours[-1].stop)))
+        before += len(shard.ids)
+    return share
+
+
+def _embedded(
+    splits: dict[str, Split],
+    pieces: list[_Piece],
     encode: Callable[[Tensor], Tensor],
     options: LoaderOptions,
     advance: Callable[[int], None],
-) -> None:
-    """One shard for each of the source's, so that both are read in the same order."""
-    starts = np.cumsum([0, *split.shard_counts]).tolist()
-    ranges = [range(*starts[at : at + 2]) for at in numbers]
-    with closing(batches_in_order(split, options, ranges)) as batches:
-        for number, ids in zip(numbers, ranges, strict=True):
-            parts = []
-            for batch in islice(batches, len(ids[:: options.batch_size])):
-                parts.append(_encoded(split, batch, encode))
-                advance(len(batch.label))
-            _write_shard(split, ids, np.concatenate(parts), folder / shard_name(split.name, number))
+) -> Generator[tuple[_Piece, NDArray[np.float32]], None, None]:
+    for name, split in splits.items():
+        of_split = [piece for piece in pieces if piece.split == name]
+        with closing(batches_in_order(split, options, [piece.ids for piece in of_split])) as batches:
+            for piece in of_split:
+                parts = []
+                for batch in islice(batches, len(piece.ids[:: options.batch_size])):
+                    parts.append(_encoded(split, batch, encode))
+                    advance(len(batch.label))
+                yield piece, np.concatenate(parts)
 
 
 def _encoded(split: Split, batch: Batch, encode: Callable[[Tensor], Tensor]) -> NDArray[np.float32]:
@@ -257,7 +294,9 @@ def _concepts(split: Split, ids: slice) -> NDArray[np.float32]:
     return np.where(split.known[ids], split.concepts[ids], np.float32("nan"))
 
 
-def _write_shard(split: Split, ids: range, vectors: NDArray[np.float32], path: Path) -> None:
+def _write_shard(split: Split, number: int, vectors: NDArray[np.float32], folder: Path) -> None:
+    """One shard for each of the source's, so that both are read in the same order."""
+    ids, path = _sample_ids(split, number), folder / shard_name(split.name, number)
     with closing(ShardFile(path)) as shard:
         for at, vector, concepts in zip(
             ids, vectors, _concepts(split, slice(ids.start, ids.stop)), strict=True
@@ -267,7 +306,7 @@ def _write_shard(split: Split, ids: range, vectors: NDArray[np.float32], path: P
                 at, Payload("npy", array_bytes(vector), digest=int(split.records["digest"][at])), labels
             )
         done = _Done(*shard.finish(), vectors.mean(0, np.float64), vectors.var(0, np.float64))
-    done.save(path.parent)
+    done.save(folder)
 
 
 def _write_index(split: Split, shards: list[_Done], folder: Path) -> SplitInfo:

@@ -5,9 +5,13 @@ import sys
 
 import pytest
 
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.trainer.backbones.backbone import BackboneConfig
+from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.runs.folder import RunFolder
 from tests.running import ROOT, require, run, weight_gap
 from tests.slurm.cluster import on_cluster
+from tests.utils.killing import contents
 
 pytestmark = pytest.mark.slow
 SHORT = "digits-crbm train.max_steps=5 train.tensorboard_extras=false"
@@ -56,6 +60,33 @@ def test_ranks_see_all_of_their_nodes_gpus(digits, tmp_path):
     assert [(tmp_path / f"gpus-{rank}").read_text() for rank in (0, 1)] == ["0,1\n"] * 2
     alone = run("digits-crbm", digits, tmp_path / "alone", {"train.max_steps": 5})
     assert weight_gap(alone.path, tmp_path / "run") < 1e-5
+
+
+def test_each_node_of_a_search_gets_all_of_its_gpus_however_they_were_asked_for(tmp_path):
+    requests = {
+        "--ntasks-per-node=2 --gpus-per-task=1": "2 0,1",
+        "--gpus=4 --ntasks-per-gpu=1": "2 0,1",
+        "--gpus=3": "1 0",
+        "--array=0 --gpus-per-node=1": "1 0",
+    }
+    (tmp_path / "steps.py").write_text(
+        "from conceptry.tune.cluster import start_on_other_nodes\n"
+        "line = 'echo $SLURMD_NODENAME $SLURM_GPUS_ON_NODE $CUDA_VISIBLE_DEVICES >> found'\n"
+        "[step.wait() for step in start_on_other_nodes(['bash', '-c', line])]"
+    )
+    jobs = [f"{flags} --wrap '{sys.executable} -P steps.py'" for flags in requests] + ['--gpus=3 "$TRAIN"']
+    logs = on_cluster("\n".join(f'finish "$(sbatch --parsable --nodes=2 {job})"' for job in jobs), tmp_path)
+    assert (tmp_path / "found").read_text().splitlines() == [f"n2 {gpus}" for gpus in requests.values()], logs
+    assert "unequal numbers of GPUs" in logs
+
+
+def test_embed_shares_its_images_between_two_nodes(digits, tmp_path):
+    command = f"srun $CONCEPTRY embed {digits} --out features --backbone tiny --image-size 8"
+    logs = on_cluster(f'finish "$(submit --wrap "{command}")"', tmp_path)
+    assert "JobState=COMPLETED" in (tmp_path / "job-1").read_text(), logs
+    assert ("rank 0's share, of 2" in logs, logs.count("holds the features of 1,797 images")) == (True, 1)
+    embed(str(digits), tmp_path / "alone", BackboneConfig(name="tiny"), Preprocessing(image_size=8))
+    assert contents(tmp_path / "features") == contents(tmp_path / "alone")
 
 
 def test_a_failure_on_another_rank_ends_the_job_with_its_message_and_status(digits, tmp_path):

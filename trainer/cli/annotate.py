@@ -1,14 +1,14 @@
 """The `annotate` command."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from conceptry.trainer.cli.train import start_ranks
-from conceptry.utils.process import keep_freed_memory, raise_on_signals
+from conceptry.trainer.cli.options import Nproc
+from conceptry.trainer.cli.train import share_among_ranks
+from conceptry.utils.process import keep_freed_memory
 
 DEFAULT_MODEL = "timm/vit_base_patch32_clip_224.openai"
 DROPPED_SHOWN = 100
@@ -40,11 +40,10 @@ def annotate(
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="Images in one pass of a rank.")] = 64,
     precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="As train.precision.")] = "auto",
-    nproc: Annotated[int, Option(min=1, help="Start this many ranks on this machine.")] = 1,
+    nproc: Nproc = 1,
 ) -> None:
     """Score phrases on each image with CLIP or SigLIP, as concepts. The same command again resumes."""
-    start_ranks(nproc, [*sys.argv[1:], "--nproc", "1"], stop_together=False)
-    raise_on_signals("Stopped by a signal. The same command keeps the images that are embedded already.")
+    share_among_ranks(nproc, "The same command keeps the images that are embedded already.")
     from conceptry.shards.summary import print_annotation
     from conceptry.trainer.annotation import annotate as annotation
     from conceptry.trainer.annotation.phrases import Cutoffs

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from conceptry.trainer.cli.options import Overwrite, TrustCode
+from conceptry.trainer.cli.options import Nproc, Overwrite, TrustCode
 from conceptry.trainer.network.trust import trusting_code
 from conceptry.utils.console import alike_on_all_ranks
 from conceptry.utils.errors import EXIT_FAILED, UserError
 from conceptry.utils.launch import Launch, run_local_ranks
-from conceptry.utils.process import keep_freed_memory, raise_on_signals, stop_on_signals
+from conceptry.utils.process import environment, keep_freed_memory, raise_on_signals, stop_on_signals
 
 
 def train(
@@ -24,7 +24,7 @@ def train(
     overrides: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")
     ] = None,
-    nproc: Annotated[int, Option(min=1, help="Start this many ranks on this machine.")] = 1,
+    nproc: Nproc = 1,
     trust_code: TrustCode = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
@@ -59,6 +59,14 @@ def start_ranks(count: int, arguments: list[str], *, stop_together: bool = True)
     # With -P the ranks import nothing from the working folder, just as the `conceptry` command does not.
     command = [sys.executable, "-P", "-m", "conceptry", *arguments]
     raise typer.Exit(run_local_ranks(command, count, stop_together=stop_together))
+
+
+def share_among_ranks(count: int, on_resuming: str) -> None:
+    """For a command whose work is safe to leave at any point: starts `--nproc` ranks of it."""
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)  # what follows that is no option
+    start_ranks(count, [*words[:end], "--nproc", "1", *words[end:]], stop_together=False)
+    raise_on_signals(f"Stopped by a signal. {on_resuming}")
 
 
 def _read_early(source: str, overrides: list[str]) -> dict[str, Any]:
@@ -120,8 +128,10 @@ def embed(
     pretrained: Annotated[bool, Option(help="Download the backbone's weights.")] = True,
     batch_size: Annotated[int, Option(min=1, help="Images in one pass.")] = 64,
     precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="As train.precision.")] = "auto",
+    nproc: Nproc = 1,
 ) -> None:
     """Cache a frozen backbone's features as shards. The same command again resumes."""
+    share_among_ranks(nproc, "The same command keeps the shards that are finished.")
     from conceptry.shards.images.settings import Preprocessing
     from conceptry.trainer.backbones.backbone import BackboneConfig
     from conceptry.trainer.inference import embed as embedding
@@ -136,6 +146,8 @@ def embed(
         reduced_jpeg=reduced_jpeg,
     )
     manifest = embedding.embed(data, out, config, preprocessing, batch_size, precision=precision)
+    if Launch.from_environment().rank > 0:
+        return
     print(f"{out} holds the features of {sum(split.count for split in manifest.splits.values()):,} images.")
     print(f"Train on them with: conceptry train features-codebook {shlex.quote(f'data.path={out}')}")
 
@@ -165,7 +177,9 @@ def search(
         if folder.winners:
             from conceptry.trainer.report.page import write_report
 
-            print(f"Report: {write_report([folder.path], overwrite=overwrite).page}")
+            # A search may keep to the CPUs because the GPUs cannot be used.
+            with environment({"CUDA_VISIBLE_DEVICES": ""} if run.keeps_to_cpus(folder.space) else {}):
+                print(f"Report: {write_report([folder.path], overwrite=overwrite).page}")
     statuses = {trial.status for trial in folder.trials}
     if channel.Status.FAILED in statuses or channel.Status.COMPLETED not in statuses:
         raise typer.Exit(EXIT_FAILED)

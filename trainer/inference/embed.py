@@ -12,12 +12,10 @@ from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.shards.writing.features import recorded_recipe, write_features
 from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, Precision, precision_on
-from conceptry.trainer.distributed.devices import choose_device, torch_settings
-from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
 from conceptry.trainer.runs.data import open_shards
 from conceptry.trainer.runs.extractor import backbone_digest, frozen_backbone
 from conceptry.utils.errors import UserError
-from conceptry.utils.launch import Launch
 
 
 def embed(
@@ -30,15 +28,15 @@ def embed(
     precision: Precision = "auto",
     device: str = "auto",
 ) -> Manifest:
+    """Under a launcher the ranks share the images."""
     shards = open_shards(data)
     if shards.manifest.features is not None:
         raise UserError(f"{data} already holds features. Give the image shards.")
     shards.check()
-    target = choose_device(device)
-    backbone = frozen_backbone(config, preprocessing.image_size)
-    workers = Ranks(target, Launch.from_environment()).loader_workers(None, images=True)
-    with torch_settings(target):
-        return embed_with(backbone, shards, out, preprocessing, batch_size, precision, Ranks(target), workers)
+    with join_ranks(device) as ranks:
+        backbone = frozen_backbone(config, preprocessing.image_size)
+        workers = ranks.loader_workers(None, images=True)
+        return embed_with(backbone, shards, out, preprocessing, batch_size, precision, ranks, workers)
 
 
 def embed_with(

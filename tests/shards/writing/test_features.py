@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from conceptry.shards.writing import split_writer
 from conceptry.shards.writing.features import write_features
 from conceptry.utils.errors import UserError
 from tests.shards.data import assert_same, flip_byte, joined, noise, number_of, tiny_source, train, write
+from tests.utils.killing import contents
 
 PREPROCESSING = Preprocessing(image_size=8)
 READING = LoaderOptions(PREPROCESSING, 7)
@@ -109,6 +111,43 @@ def test_a_killed_job_keeps_its_finished_and_intact_shards(images, tmp_path):
     assert embed(images, out, encode) == embed(images, tmp_path / "unbroken")
     assert encode.seen == 60 - 16
     ShardSet(out).verify()
+
+
+class Threads:
+    """A team whose ranks are threads."""
+
+    def __init__(self, rank, board, barrier):
+        self.rank, self.world, self.board, self.barrier = rank, len(board), board, barrier
+
+    def _exchange(self, value):
+        self.board[self.rank] = value
+        self.barrier.wait()
+        values = list(self.board)
+        self.barrier.wait()
+        return values
+
+    def broadcast(self, value):
+        return self._exchange(value)[0]
+
+    def collect(self, items):
+        everything = [item for of_rank in self._exchange(items) for item in of_rank]
+        return everything if self.rank == 0 else []
+
+
+@pytest.mark.parametrize("world", [2, 7, 20])
+def test_ranks_get_equal_shares_and_write_the_bytes_of_one(images, tmp_path, world):
+    board, barrier = [None] * world, threading.Barrier(world, timeout=60)
+    encoders, teams = [FirstPixels() for _ in board], [Threads(rank, board, barrier) for rank in range(world)]
+    with ThreadPoolExecutor(world) as pool:
+        list(
+            pool.map(
+                lambda encode, team: embed(images, tmp_path / "many", encode, team=team), encoders, teams
+            )
+        )
+    embed(images, tmp_path / "one")
+    assert contents(tmp_path / "many") == contents(tmp_path / "one")
+    assert sum(encode.seen for encode in encoders) == 60
+    assert max(encode.seen for encode in encoders) <= 60 / world + 6
 
 
 def test_two_jobs_on_one_folder_do_the_work_once(images, tmp_path):
