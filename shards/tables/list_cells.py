@@ -1,13 +1,17 @@
-"""Cells that hold a list or an object, as JSON, Python or NumPy print them. Each item becomes a column."""
+"""Cells that hold a list or an object, as JSON, Python or NumPy print them, or findings that are joined by
+bars. Each item becomes a column."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from conceptry.shards.format.source import MOST_CONCEPTS
+from conceptry.shards.tables.categories import UNKNOWN
 from conceptry.shards.tables.cells import cell_text, parse_json
+from conceptry.shards.tables.joined import findings, is_joined
 from conceptry.shards.tables.numbers import MISSING, readings
-from conceptry.shards.tables.table import Table, plain_word
+from conceptry.shards.tables.options import TableOptions
+from conceptry.shards.tables.table import Table, name_key, plain_word
 from conceptry.utils.errors import UserError
 from conceptry.utils.text import tidy
 
@@ -19,16 +23,21 @@ def is_list(cell: str) -> bool:
     return cell[:1] + cell[-1:] in ("[]", "{}") or (cell[:1] + cell[-1:] == "()" and "," in cell)
 
 
-def expand_lists(table: Table, positions: Sequence[int]) -> tuple[Table, list[int]]:
+def expand_lists(table: Table, positions: Sequence[int], options: TableOptions) -> tuple[Table, list[int]]:
     """The table with a new column for each item, and `positions` with those in place of their lists."""
     columns, expanded, sources = list(table.columns), [], dict[str, str]()
     added: list[list[str]] = [[] for _ in table.rows]
+    categorical = {table.find(name) for name in options.categorical}
+    joined = {table.find(name): words for name, words in options.joined.items()}
     for position in positions:
         given = (row.cells[position] for row in table.rows if not _is_missing(row.cells[position]))
-        if not is_list(next(given, "")):
+        if is_list(next(given, "")):
+            items, absent = _items(table, position)
+        elif position not in categorical and (position in joined or is_joined(table.cells(position))):
+            items, absent = _joined_items(table, position, joined.get(position, ()), options), "0"
+        else:
             expanded.append(position)
             continue
-        items, absent = _items(table, position)
         names = list(dict.fromkeys(name for row in items for name in row or ()))
         names = sorted(names) if absent == "0" else names
         if len(expanded) + len(names) > MOST_CONCEPTS:
@@ -50,10 +59,34 @@ def _is_missing(cell: str) -> bool:
     return not cell or cell.casefold() in MISSING
 
 
+def _prefix(column: str) -> str:
+    return "" if column == "concepts" else f"{column}::"
+
+
+def _joined_items(
+    table: Table, position: int, known_words: Sequence[str], options: TableOptions
+) -> list[dict[str, str] | None]:
+    name, cells = table.columns[position], table.cells(position)
+    found = {cell: findings(cell) for cell in set(cells) if cell.casefold() not in UNKNOWN}
+    blank = next((row for row in table.rows if not row.cells[position] and not row.fault), None)
+    if blank and options.blank is None and all(found.values()):
+        raise UserError(
+            f"{blank.origin}: column '{name}' is empty and never says 'No Finding', so that could mean no "
+            "finding or unknown. Pass --blank absent or --blank unknown."
+        )
+    found |= {"": []} if options.blank == "absent" else {}
+    names: dict[str, str] = {}  # spellings that differ by a space or a hyphen are one
+    for word in (*known_words, *sorted(word for words in found.values() for word in words)):
+        names.setdefault(name_key(word), _prefix(name) + plain_word(word))
+    absent = {names[name_key(word)]: "0" for word in known_words}
+    items = {cell: absent | {names[name_key(word)]: "1" for word in words} for cell, words in found.items()}
+    return [None if row.fault else items.get(cell) for row, cell in zip(table.rows, cells, strict=True)]
+
+
 def _items(table: Table, position: int) -> tuple[list[dict[str, str] | None], str]:
     """Each row's cells by their new column, and what a row that lacks one has there."""
     name, cells = table.columns[position], table.cells(position)
-    prefix = "" if name == "concepts" else f"{name}::"
+    prefix = _prefix(name)
     cells = [re.sub(r"np\.\w+\(([^()]*)\)|np\.(True|False)_", r"\1\2", cell) for cell in cells]
     # NumPy puts only spaces between numbers or quoted words. A bare name may have spaces of its own.
     spaced = all(re.fullmatch(_SPACED, cell[1:-1]) for cell in cells if is_list(cell))

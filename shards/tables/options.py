@@ -91,6 +91,8 @@ class TableOptions:
     val_fraction: DrawnVal = None
     test_fraction: DrawnTest = None
     seed: int = 0
+    # Columns that are known to join findings, with those that they may hold.
+    joined: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def skip_unlabelled(self) -> bool:

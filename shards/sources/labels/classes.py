@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from conceptry.shards.format.source import TRUTHS
 from conceptry.shards.sources.labels.columns import plain_name
 from conceptry.shards.sources.labels.entries import Entry
+from conceptry.shards.tables.joined import joined_cell
 from conceptry.shards.tables.list_cells import is_list
 from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.spelling import case_variants, is_ordinary_word
@@ -67,6 +68,12 @@ def class_names(
         raise UserError(
             f"{origins[listed[0]]}: the label '{listed[0][:60]}' is a list, but a sample has one class. Give "
             "the class's name or number there, and put lists in a column 'concepts'."
+        )
+    if (joined := joined_cell(origins)) and joined in new:
+        raise UserError(
+            f"{origins[joined]}: the label '{joined[:60]}' joins several findings, but a sample has one "
+            "class. Under another name than 'label', that column gives a concept for each finding. Give the "
+            "class, such as whether there is any finding, a column of its own."
         )
     _check_letter_case([entry for entry in entries if entry.label in new], options)
     lower, by_key = options.letter_case != "keep", {class_key(name): name for name in known}

@@ -200,4 +200,4 @@ def concept_columns(table: Table, options: TableOptions, besides: Sequence[int] 
                 row if row.fault or row.cells[at] else Row(row.origin, blank, fault) for row in table.rows
             ]
             table = replace(table, rows=rows)
-    return read_concepts(*expand_lists(table, positions), options)
+    return read_concepts(*expand_lists(table, positions, options), options)

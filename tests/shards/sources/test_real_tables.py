@@ -157,7 +157,7 @@ def test_a_list_gives_a_concept_for_each_item(root, cell, names):
         ({"concepts": lambda n: [1] * (2 + n // 19)}, "row 21.*has 3 items"),
         ({"shape": None, "concepts": lambda n: "[]"}, "no concepts"),
         ({"marks": lambda n: [n % 2 * 7, 1]}, "--graded marks,"),
-        ({"tags": lambda n: ["red", "red;round", "round"][n % 3]}, "--categorical tags"),
+        ({"tags": lambda n: ["red", "red,round", "round"][n % 3]}, "--categorical tags"),
         ({"gene": lambda n: ["AA", "Aa", "aa", "Bb"][n % 4]}, "AA and Aa and aa"),
         ({"label": lambda n: ["1 0", "0 1"][n % 2]}, "is a list"),
         ({"concepts": lambda n: "[0 1 ... 1 0]"}, "not a whole, flat list"),
