@@ -10,7 +10,7 @@ INSTALL = test -x $(BIN)/python || $(PYTHON) -m venv $(VENV); \
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.cfg $(CONSTRAINTS)
-	$(INSTALL) '.[annotate,deepspeed,search,onnx,s3,tables,dev]'
+	$(INSTALL) '.[annotate,deepspeed,dicom,search,onnx,s3,tables,dev]'
 	touch $@ $(VENV)/.core
 
 $(VENV)/.core: setup.cfg $(CONSTRAINTS)

@@ -64,13 +64,7 @@ def gap_signal(
 
 
 def gap_signal_of(split: Split) -> GapSignal | None:
-    if split.known.all():
-        return None
-    groups = None
-    if (names := split.columns.get("group")) is not None:
-        numbers: dict[str | int, int] = {}
-        groups = np.array([numbers.setdefault(name or at, len(numbers)) for at, name in enumerate(names)])
-    return gap_signal(split.known, split.labels, groups)
+    return None if split.known.all() else gap_signal(split.known, split.labels, split.group_numbers())
 
 
 def _guesses(

@@ -13,7 +13,7 @@ from conceptry.shards.format.index import Index, Names
 from conceptry.shards.format.manifest import MANIFEST_NAME, Manifest
 from conceptry.shards.format.migrations import with_levels
 from conceptry.shards.format.source import UNLABELLED
-from conceptry.shards.images.pixels import for_display, load_image
+from conceptry.shards.images import pixels
 from conceptry.shards.loading.store import REMEDY, LocalStore, Span, Store
 from conceptry.utils.errors import UserError
 from conceptry.utils.urls import withhold_secrets
@@ -100,7 +100,8 @@ class Split:
                 f"{self.store.location} holds only features. Its images are at {features.source_path}."
             )
         (payload,) = self.payloads(np.array([range(len(self))[sample_id]]))
-        return for_display(load_image(payload))
+        with pixels.naming(payload):
+            return pixels.for_display(pixels.decode(payload))
 
 
 class ShardSet:

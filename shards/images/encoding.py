@@ -3,6 +3,7 @@
 import hashlib
 import io
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def encode_image(
         given: Any = image() if callable(image) else image
         if isinstance(given, Payload):  # from other shards, or a vector
             return given, _digest(given.data)
-        data = array_bytes(given) if isinstance(given, np.ndarray) else pixels.read_image(given)
+        data = array_bytes(given) if isinstance(given, np.ndarray) else pixels.read_image(given, pixel_range)
         if data and not pixels.is_array(data):
             encode = partial(_from_encoded, max_side=max_side, pixel_range=pixel_range)
             return pixels.despite_metadata(encode, data), _digest(data)
@@ -32,6 +33,17 @@ def encode_image(
             pixels.decode(data) if deep is None or not pixel_range else pixels.windowed(deep, pixel_range)
         )
         return _from_pixels(decoded, max_side), _digest(_content(decoded))
+
+
+def source_digest(image: ImageRef, pixel_range: pixels.Range | None) -> bytes:
+    """The digest that `encode_image` gives, without its work where that can be spared."""
+    with pixels.quietly(), pixels.decoding():
+        given: Any = image() if callable(image) else image
+        if isinstance(given, bytes | Path):
+            given = pixels.read_image(given, pixel_range)
+            if not pixels.is_array(given):
+                return _digest(given)
+        return encode_image(given, None, pixel_range)[1]
 
 
 def stored_digest(data: bytes) -> int:

@@ -27,6 +27,9 @@ STORED_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _UNREAD_FORMATS = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _LARGE_FILE = 4 << 20
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
+# Its mark after the preamble; or, in a file without those, one of the tags that come first.
+_DICOM = re.compile(rb".{128}DICM|\x08\0[\0\x05\x08\x16]\0|\x02\0[\0\x01]\0", re.DOTALL)
+_DICOM_HEAD = 132
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -79,27 +82,51 @@ def decoding() -> Iterator[None]:
     except FileNotFoundError:
         raise BadImage("is missing") from None
     except UnidentifiedImageError:
-        raise BadImage("is not an image in a known format, such as JPEG, PNG, TIFF or NPY") from None
+        raise BadImage("is not an image in a known format, such as JPEG, PNG, TIFF, DICOM or NPY") from None
     except Image.DecompressionBombError:
         raise BadImage(f"is past the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise nearly every type on damaged input
         raise BadImage(f"cannot be read ({getattr(error, 'strerror', None) or error})") from None
 
 
-def read_image(image: str | Path | bytes) -> bytes:
-    """The encoded image. A large file is read only if its header is acceptable."""
+def read_image(image: str | Path | bytes, pixel_range: Range | None = None) -> bytes:
+    """The encoded image; of a DICOM file, its pixels alone. A large file is read only if its header is
+    acceptable. `pixel_range` is the one that the caller will apply."""
     if isinstance(image, bytes):
-        return image
+        # Before all else, since a DICOM file may begin with a TIFF's header.
+        return _read_dicom(io.BytesIO(image), pixel_range) if _DICOM.match(image) else image
     with Path(image).open("rb") as file:
         if os.fstat(file.fileno()).st_size > _LARGE_FILE:
-            head = file.read(len(PNG))
-            file.seek(0)
+            if _DICOM.match(head := _head(file)):
+                return _read_dicom(file, pixel_range)
             if head.startswith(_NPY):
                 _check_array_header(file)
             elif not is_array(head):
                 open_header(file)
             file.seek(0)
-        return file.read()
+        return read_image(file.read(), pixel_range)
+
+
+def has_image_header(file: IO[bytes]) -> bool:
+    try:
+        with quietly(), decoding():
+            return bool(_DICOM.match(_head(file)) or open_header(file))
+    except BadImage:
+        return False
+
+
+def _head(file: IO[bytes]) -> bytes:
+    head = file.read(_DICOM_HEAD)
+    file.seek(0)
+    return head
+
+
+def _read_dicom(file: IO[bytes], pixel_range: Range | None) -> bytes:
+    try:
+        from conceptry.shards.images.dicom import read_dicom
+    except ModuleNotFoundError:
+        raise BadImage("is a DICOM file, which needs: pip install 'conceptry[dicom]'") from None
+    return read_dicom(file, pixel_range)
 
 
 def is_array(data: bytes) -> bool:
@@ -127,7 +154,7 @@ def open_header(file: IO[bytes]) -> Image.Image:
         if not (head := file.read(len(PNG))).startswith((PNG, JPEG)):
             raise
         image = Image.open(io.BytesIO(without_metadata(head + file.read())), formats=_formats())
-    _check_size(*image.size)
+    check_size(*image.size)
     return image
 
 
@@ -151,7 +178,7 @@ def check_one_frame(data: bytes) -> None:
     for frame in ImageSequence.Iterator(image):
         if frame.width * frame.height < first.width * first.height:
             continue
-        _check_size(*frame.size)
+        check_size(*frame.size)
         if frame.size != first.size or frame.convert(first.mode).tobytes() != first.tobytes():
             raise BadImage("has several frames, and a sample is one image. Save the frame that you mean")
 
@@ -242,7 +269,7 @@ def from_array(array: NDArray[Any]) -> Pixels:
         array = array[:, :, 0]
     if array.ndim < 2 or array.shape[2:] not in ((), (3,)) or array.size == 0:
         raise BadImage(f"has the shape {array.shape}, which is neither (H, W) nor (H, W, 3)")
-    _check_size(array.shape[1], array.shape[0])
+    check_size(array.shape[1], array.shape[0])
     if array.dtype == np.uint8:
         return Image.fromarray(array)
     if array.dtype.kind != "f":
@@ -279,7 +306,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise BadImage(f"has {width} x {height} pixels, past the limit of {MAX_PIXELS:,}")
 

@@ -22,7 +22,7 @@ from conceptry.shards.images.preparing import prepare_image
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet, Split
 from conceptry.shards.sources.files.layout import list_images
-from conceptry.shards.sources.stored import derived, stored_payload
+from conceptry.shards.sources.stored import StoredImage, derived
 from conceptry.shards.tables.corrections import LABEL, Corrected, corrections_in, merged, other_folder, refuse
 from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.sample_names import SampleNames, unguarded
@@ -80,7 +80,7 @@ def _stored_samples(shards: ShardSet, stored: Split) -> Iterator[Sample]:
     splits = (name for name in shards.splits for _ in range(len(shards.split(name))))
     values = np.where(stored.known, stored.concepts, np.float32("nan"))
     for at, (name, label, split) in enumerate(zip(stored.names, stored.labels.tolist(), splits, strict=True)):
-        image: Any = partial(stored_payload, stored, at)
+        image = StoredImage(stored, at)
         columns = {key: cells[at] for key, cells in stored.columns.items()}
         yield Sample(name, image, None if label == UNLABELLED else label, values[at], split, "", columns)
 

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from conceptry.shards.sources.labels.columns import (
 )
 from conceptry.shards.sources.labels.entries import Entry
 from conceptry.shards.sources.relabel_changes import Changes
-from conceptry.shards.sources.stored import derived, stored_payload
+from conceptry.shards.sources.stored import StoredImage, derived
 from conceptry.shards.tables.concepts import ConceptColumns
 from conceptry.shards.tables.corrections import holds_corrections
 from conceptry.shards.tables.options import TableOptions
@@ -72,7 +71,7 @@ def read_relabelled(
     splits = [name for name in shards.splits for _ in range(len(shards.split(name)))]
     entries = []
     for at, (name, stored_label) in enumerate(zip(stored.names, stored.labels.tolist(), strict=True)):
-        image: Any = partial(stored_payload, stored, at)
+        image = StoredImage(stored, at)
         texts = dict.fromkeys(kept, "") | {key: column[at] for key, column in stored.columns.items()}
         entry = Entry(
             name,
@@ -132,9 +131,13 @@ def _as_stored(options: TableOptions, table: Table, stored: Split) -> TableOptio
         "categorical": list(options.categorical),
     }
     given = {name_key(name) for names in kinds.values() for name in names}
+    exclusive, joined = exclusive_groups(concepts, [stored]), {}
     for concept in attributes(concepts, list(value_groups(concepts))):
-        listed = table.find(concept.name) is not None
-        if concept.kind in kinds and listed and name_key(concept.name) not in given:
+        if table.find(concept.name) is None or name_key(concept.name) in given:
+            continue
+        if concept.values and concept.name not in exclusive:
+            joined[concept.name] = concept.values
+        elif concept.kind in kinds:
             kinds[concept.kind].append(concept.name)
     drawn = options.val_fraction if table.find("split") is not None else options.val_fraction or 0.0
     return replace(
@@ -142,6 +145,7 @@ def _as_stored(options: TableOptions, table: Table, stored: Split) -> TableOptio
         graded=kinds["graded"],
         continuous=kinds["continuous"],
         categorical=kinds["categorical"],
+        joined=joined,
         val_fraction=drawn,
     )
 

@@ -1,6 +1,6 @@
 """Makes a source of shards that exist, whose images or features are then copied as they are."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,19 @@ def derived(manifest: Manifest, source: Source, **changes: Any) -> EncodedSource
     return EncodedSource(**vars(source), features=manifest.features, inherited=kept | changes)
 
 
-def stored_payload(split: Split, at: int) -> Payload:
-    (data,) = split.payloads(np.array([at]))
-    height, width, plain, digest = split.records[["height", "width", "plain_jpeg", "digest"]][at].tolist()
-    return Payload(pixels.extension_of(data), data, height, width, plain, digest)
+@dataclass(frozen=True, slots=True)
+class StoredImage:
+    """Stands for an image in a `Sample`. It gives the payload that a split holds."""
+
+    split: Split
+    at: int
+
+    def __call__(self) -> Any:
+        (data,) = self.split.payloads(np.array([self.at]))
+        described = self.split.records[["height", "width", "plain_jpeg", "digest"]][self.at].tolist()
+        return Payload(pixels.extension_of(data), data, *described)
+
+    @property
+    def stamp(self) -> str:
+        shard = self.split.shards[self.split.shard_numbers[self.at]]
+        return f"{shard.sha256} {self.split.records['offset'][self.at]}"

@@ -187,7 +187,7 @@ def _take(record: Record, extension: str, read: Callable[[], bytes], options: Ta
             _take_json(record, parse_json(text()), options)
         elif extension == "txt" or f".{extension}".endswith(_PICKLES):
             pass  # a caption, or what is never opened
-        elif _has_image_header(read()):
+        elif pixels.has_image_header(io.BytesIO(read())):
             record.images.append(read)
         else:
             record.unread.append(extension)
@@ -195,15 +195,6 @@ def _take(record: Record, extension: str, read: Callable[[], bytes], options: Ta
         record.fault = str(error).rstrip(".")
     except (ValueError, TypeError, AttributeError, EOFError, RecursionError, MemoryError) as error:
         record.fault = f"its .{extension} member cannot be read ({error})"
-
-
-def _has_image_header(data: bytes) -> bool:
-    try:
-        with pixels.quietly(), pixels.decoding():
-            pixels.open_header(io.BytesIO(data))
-    except pixels.BadImage:
-        return False
-    return True
 
 
 def _add_fields(record: Record, fields: dict[str, str]) -> None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from conceptry.shards.format.manifest import (
     FeatureInfo,
 )
-from conceptry.shards.format.source import UNLABELLED, Sample, Source
+from conceptry.shards.format.source import UNLABELLED, ImageRef, Sample, Source
 from conceptry.shards.format.tars import Payload, label_members
-from conceptry.shards.images.encoding import encode_image
+from conceptry.shards.images.encoding import encode_image, source_digest
 from conceptry.shards.images.pixels import BadImage, Range
 from conceptry.shards.writing.identical import Picture, picture_of
 from conceptry.shards.writing.screening import describe
@@ -37,6 +37,7 @@ class EncodedSample(NamedTuple):
     labels: dict[str, bytes]
     digest: bytes
     picture: Picture
+    stamp: str = ""  # `stamp_of` the image, before it was read
 
     def known_as(self, digest: int) -> "EncodedSample":
         """Under the digest of the same pixels in another file format."""
@@ -53,6 +54,7 @@ def encode_samples(
     """For each sample what to store, or else its problem."""
 
     def encode(sample: Sample) -> EncodedSample | str:
+        stamp = stamp_of(sample.image)
         try:
             payload, digest = encode_image(sample.image, max_side, pixel_range)
         except BadImage as error:
@@ -60,7 +62,7 @@ def encode_samples(
             return f"{describe(sample)}{file} {error}"
         except UserError as error:
             return f"{describe(sample)}: {error}"
-        return EncodedSample(payload, sample_members(sample), digest, picture_of(payload, digest))
+        return EncodedSample(payload, sample_members(sample), digest, picture_of(payload, digest), stamp)
 
     starts = range(0, len(samples), _CHUNK)
     workers = min(workers, len(starts))
@@ -71,6 +73,26 @@ def encode_samples(
     )
     with closing(chunks):
         yield from chain.from_iterable(chunks)
+
+
+def stamp_of(image: ImageRef) -> str:
+    """Changes whenever the image does, and is known without reading it. Empty if there is no such thing."""
+    if not isinstance(image, Path):
+        return getattr(image, "stamp", "")
+    try:
+        status = image.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def is_unchanged(image: ImageRef, earlier: EncodedSample, pixel_range: Range | None) -> bool:
+    """By its stamp; or by its content, if it has none, or was copied or unpacked again."""
+    try:
+        is_stamped = bool(earlier.stamp) and stamp_of(image) == earlier.stamp
+        return is_stamped or source_digest(image, pixel_range) == earlier.digest
+    except UserError:
+        return False
 
 
 def stored_label(sample: Sample) -> int:

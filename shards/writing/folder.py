@@ -14,6 +14,7 @@ from conceptry.utils.files import locked, sync, write_file
 from conceptry.utils.process import before_termination, uninterrupted
 
 RECIPE_NAME = "recipe.json"  # in the partial folder of a job that can be resumed
+JOURNAL_NAME = "journal.jsonl"  # likewise, of a job that writes a source's samples
 EMBEDDINGS = ".conceptry-embeddings"  # what `annotate` keeps until it has finished
 _PARTIAL = ".conceptry-partial"
 _LOCK = ".conceptry-lock"
@@ -80,7 +81,8 @@ def output_folder(path: Path) -> Iterator[OutputFolder]:
         """What a later job resumes from stays, and so does the sign that the files beside it are ours."""
         (path / _LOCK).unlink(missing_ok=True)
         half_published = folder.holds_files() and not (path / MANIFEST_NAME).exists()
-        if not half_published and not (folder.partial / RECIPE_NAME).exists():
+        resumable = any((folder.partial / name).exists() for name in (RECIPE_NAME, JOURNAL_NAME))
+        if not half_published and not resumable:
             folder.discard_partial()
 
     try:

@@ -37,6 +37,10 @@ def picture_of(payload: Payload, file_digest: bytes) -> Picture:
     elif form != "npy":
         with pixels.quietly():
             form += f" {pixels.open_header(io.BytesIO(payload.data)).mode}"
+    return picture_with(payload, file_digest, form)
+
+
+def picture_with(payload: Payload, file_digest: bytes, form: str) -> Picture:
     return Picture(stand_in_digest(payload.digest, file_digest), (payload.height, payload.width), form)
 
 

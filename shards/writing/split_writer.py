@@ -14,7 +14,7 @@ from conceptry.shards.format.manifest import (
     SplitInfo,
 )
 from conceptry.shards.format.source import Sample
-from conceptry.shards.format.tars import ShardFile, index_name, shard_name
+from conceptry.shards.format.tars import Record, ShardFile, index_name, shard_name
 from conceptry.shards.writing.encoded import EncodedSample, sample_members, stored_label
 from conceptry.shards.writing.folder import store_file
 
@@ -37,11 +37,24 @@ class SplitWriter:
         self.float_pixels = False
         self.content = hashlib.sha256()
 
-    def add(self, sample: Sample, encoded: EncodedSample) -> None:
+    def add(self, sample: Sample, encoded: EncodedSample) -> Record:
+        record = self._shard().add(len(self.samples), encoded.payload, encoded.labels)
+        self._count(sample, encoded)
+        return record
+
+    def keep(self, sample: Sample, encoded: EncodedSample, record: Record) -> bool:
+        """In place of `add`, if an earlier job left it whole in the shard. `encoded` needs no data."""
+        if (data := self._shard().keep(record)) is not None:
+            self._count(sample, encoded._replace(payload=encoded.payload._replace(data=data)))
+        return data is not None
+
+    def _shard(self) -> ShardFile:
         if self._open is None:
             self._open = ShardFile(self._folder / shard_name(self._name, len(self._shards)))
+        return self._open
+
+    def _count(self, sample: Sample, encoded: EncodedSample) -> None:
         payload = encoded.payload
-        self._open.add(len(self.samples), payload, encoded.labels)
         self.samples.append(sample)
         self.images.append(encoded._replace(payload=payload._replace(data=b""), labels={}))
         if self.sums is None:
@@ -52,13 +65,14 @@ class SplitWriter:
         self.content.update(name_bytes((sample.columns or {}).get("fold", "")))
         self.content.update(encoded.digest + b"%d %d " % (payload.height, payload.width))
         self.content.update(encoded.labels["cls"] + encoded.labels["json"])
-        if len(self._open) >= SHARD_SAMPLES or self._open.size >= SHARD_BYTES:
+        if len(self._shard()) >= SHARD_SAMPLES or self._shard().size >= SHARD_BYTES:
             self._finish_shard()
 
     def _finish_shard(self) -> None:
-        if self._open is not None:
+        if self._open is not None and len(self._open):
             self._shards.append(self._open.finish())
-            self._open = None
+        self.close()
+        self._open = None
 
     def take_back(self) -> Iterator[EncodedSample]:
         """What was added, in order. The shards free their names at once, and their space as they are read."""

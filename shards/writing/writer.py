@@ -3,16 +3,19 @@
 import hashlib
 import math
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 
 from conceptry.shards.format.index import name_bytes
 from conceptry.shards.format.manifest import (
+    FORMAT_VERSION,
     SPLITS,
     FeatureInfo,
     Manifest,
@@ -21,9 +24,16 @@ from conceptry.shards.format.manifest import (
 from conceptry.shards.format.source import Concept, Sample, Source
 from conceptry.shards.images.depth import DepthCheck
 from conceptry.shards.images.pixels import Range
-from conceptry.shards.writing.encoded import EncodedSource, encode_samples
-from conceptry.shards.writing.folder import RECIPE_NAME, OutputFolder, output_folder
+from conceptry.shards.writing.encoded import (
+    EncodedSample,
+    EncodedSource,
+    encode_samples,
+    is_unchanged,
+    sample_members,
+)
+from conceptry.shards.writing.folder import JOURNAL_NAME, RECIPE_NAME, OutputFolder, output_folder
 from conceptry.shards.writing.identical import Picture, common_digests, united_splits
+from conceptry.shards.writing.journal import Journal, key_of
 from conceptry.shards.writing.screening import describe, screen
 from conceptry.shards.writing.split_writer import SplitWriter
 from conceptry.utils.console import progress_bar
@@ -45,7 +55,10 @@ def write_shards(
     workers: int | None = None,
     progress: bool = True,
 ) -> Manifest:
-    """Checks every sample and writes `out`, which must be new, empty, or hold the same data already."""
+    """Checks every sample and writes `out`, which must be new, empty, or hold the same data already.
+
+    If it was stopped, the same call goes on from there.
+    """
     if max_side is not None and max_side < 1:
         raise UserError(f"The longest side must be at least 1 pixel, not {max_side}.")
     if pixel_range and not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
@@ -62,7 +75,10 @@ def write_shards(
 
     with output_folder(Path(out)) as folder, ExitStack() as stack:
         earlier = _claim(folder, source, seed)
-        stack.callback(folder.discard_partial)
+        stack.enter_context(_discarded_if_refused(folder))
+        journal = stack.enter_context(
+            closing(Journal(folder.partial / JOURNAL_NAME, _recipe(max_side, pixel_range)))
+        )
 
         def split_writers() -> dict[str, SplitWriter]:
             return {
@@ -71,19 +87,25 @@ def write_shards(
             }
 
         splits = split_writers()
+        kept = _resumed(samples, splits, journal, max_side, pixel_range)
+        if kept and progress:
+            print(f"Going on after {len(kept):,} of {len(samples):,} samples.", file=sys.stderr)
         stored: list[Sample] = []
         pictures: list[Picture] = []
-        results = stack.enter_context(closing(encode_samples(samples, max_side, pixel_range, workers)))
-        with progress_bar("Sharding", len(samples), shown=progress) as advance:
-            for sample, result in zip(samples, results, strict=True):
+        rest = stack.enter_context(
+            closing(encode_samples(samples[len(kept) :], max_side, pixel_range, workers))
+        )
+        with progress_bar("Sharding", len(samples), done=len(kept), shown=progress) as advance:
+            for at, (sample, result) in enumerate(zip(samples, chain(kept, rest), strict=True)):
                 if isinstance(result, str):
                     problems.append(result)
                 elif skip_bad or not problems:  # otherwise only the remaining problems are of interest
-                    splits[sample.split].add(sample, result)
+                    if at >= len(kept):
+                        journal.add(sample.split, result, splits[sample.split].add(sample, result))
                     stored.append(sample)
                     pictures.append(result.picture)
                     depth.add(describe(sample), result.payload)
-                advance(1)
+                advance(int(at >= len(kept)))
         if (problems and not skip_bad) or not stored:
             raise _refusal(source, problems, skip_bad)
         depth.check()
@@ -119,9 +141,58 @@ def _claim(folder: OutputFolder, source: Source, seed: int) -> Manifest | None:
         raise _other_data(folder)
     if (folder.partial / RECIPE_NAME).exists():
         raise _other_data(folder)
-    folder.discard_partial()
-    folder.partial.mkdir()
+    folder.partial.mkdir(exist_ok=True)
     return earlier
+
+
+@contextmanager
+def _discarded_if_refused(folder: OutputFolder) -> Iterator[None]:
+    """Bad data or a full disk leave nothing behind. After any other stop, the same command goes on."""
+    try:
+        yield
+    except (UserError, OSError):
+        folder.discard_partial()
+        raise
+
+
+def _recipe(max_side: int | None, pixel_range: Range | None) -> dict[str, Any]:
+    return {
+        "versions": [FORMAT_VERSION, PIL.__version__, np.__version__],
+        "max_side": max_side,
+        "pixel_range": pixel_range and list(map(float, pixel_range)),
+    }
+
+
+def _resumed(
+    samples: Sequence[Sample],
+    splits: dict[str, SplitWriter],
+    journal: Journal,
+    max_side: int | None,
+    pixel_range: Range | None,
+) -> list[EncodedSample | str]:
+    """The results for the first samples, as far as a stopped job wrote them and they are still the same."""
+    results: list[EncodedSample | str] = []
+    lines = journal.earlier()
+    noted = next(lines, None)
+    for sample in samples:
+        if noted is None:
+            break
+        labels = sample_members(sample)
+        if key_of(sample.split, labels) != noted.key:
+            (result,) = encode_samples([sample], max_side, pixel_range, workers=0)
+            if not isinstance(result, str):
+                break
+            results.append(result)  # a bad sample has no line
+        elif is_unchanged(sample.image, noted.image, pixel_range) and splits[sample.split].keep(
+            sample, noted.image._replace(labels=labels), noted.record
+        ):
+            journal.keep()
+            results.append(noted.image)
+            noted = next(lines, None)
+        else:
+            break
+    journal.drop_the_rest()
+    return results
 
 
 def _outline(data: Source | Manifest) -> tuple[object, ...]:

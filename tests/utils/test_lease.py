@@ -103,12 +103,12 @@ def test_holders_that_come_at_once_take_turns(tmp_path):
         assert set(pool.map(company, range(30))) == {1}
 
 
-def test_terminated_sharding_leaves_nothing_and_killed_sharding_is_repeated(tmp_path):
+def test_terminated_sharding_gives_up_its_lease_and_killed_sharding_is_repeated(tmp_path):
     def shard():
         return writer.write_shards(tiny_source(), tmp_path / "out", workers=0, progress=False)
 
     killed_at(signal.SIGTERM, split_writer, "store_file", shard)
-    assert contents(tmp_path) == {}
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".conceptry-partial"]
     killed_at(signal.SIGKILL, split_writer, "store_file", shard)
     files = {file.name for file in shard().files()}
     assert set(contents(tmp_path / "out")) == {"manifest.json", *files}

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +15,7 @@ from conceptry.shards.format.manifest import MANIFEST_NAME, Agreement, Annotator
 from conceptry.shards.format.source import UNLABELLED, Concept, Sample, Source
 from conceptry.shards.loading.loader import LoaderOptions, evaluation_batches
 from conceptry.shards.reader import ShardSet, Split
-from conceptry.shards.sources.stored import derived, stored_payload
+from conceptry.shards.sources.stored import StoredImage, derived
 from conceptry.shards.tables.table import name_key
 from conceptry.shards.writing.folder import EMBEDDINGS, output_folder
 from conceptry.shards.writing.writer import write_shards
@@ -242,7 +241,7 @@ def _samples(stored: Split, payloads: Split, splits: Sequence[str], values: Tens
     return [
         Sample(
             name,
-            partial(stored_payload, payloads, index),  # type: ignore[arg-type]
+            StoredImage(payloads, index),
             None if label == UNLABELLED else label,
             row,
             splits[index],

@@ -12,13 +12,13 @@ from conceptry.utils.errors import UserError
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".dcm", ".dicom"),
 )
 _LITTER = re.compile(
     r"\._.*|~\$.*|\.(ds_store|git|svn|hg|dvc|venv|cache|thumbnails|ipynb_checkpoints|appledouble|fseventsd)"
     r"|\.(git(keep|ignore|attributes)|keep|directory|localized|nomedia|picasa\.ini|snapshots?)"
     r"|\.(trash|spotlight-|nfs|conceptry-).*|__macosx|__pycache__|@eadir|\$recycle\.bin|lost\+found"
-    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|.*:zone\.identifier",
+    r"|(eh)?thumbs\.db|desktop\.ini|dicomdir|icon\r|.*:zone\.identifier",
     re.IGNORECASE,
 )
 _NOTE = re.compile(
@@ -56,11 +56,10 @@ def is_image(path: Path) -> bool:
     if path.name.lower().endswith((*IMAGE_SUFFIXES, ".npy", ".npz")):
         return True
     try:
-        with pixels.quietly(), pixels.decoding(), path.open("rb") as file:
-            pixels.open_header(file)
-    except pixels.BadImage:
+        with path.open("rb") as file:
+            return pixels.has_image_header(file)
+    except OSError:
         return False
-    return True
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -12,6 +12,8 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from pydicom import dcmread
+from pydicom.pixels import apply_voi_lut
 from typer.testing import CliRunner
 
 import conceptry
@@ -22,6 +24,7 @@ from conceptry.trainer.cli.main import app
 from conceptry.trainer.inference.export import _programs, export
 from conceptry.trainer.inference.resize import Resize
 from tests.running import run
+from tests.shards.images.dicom_files import dicom_bytes
 from tests.trainer.models.test_contract import KINDS, Case
 
 
@@ -241,3 +244,14 @@ def test_onnx_stays_finite_where_a_model_is_very_sure():
     assert network.encode(inputs).concept_logits.min() < -100
     expected = network.predict(network.encode(inputs), case.truth).label_logits.softmax(1)
     assert session.run(None, given)[0] == pytest.approx(expected.numpy(), abs=1e-3)
+
+
+def test_a_dicom_file_and_a_png_of_what_its_window_shows_get_the_same_answer(photos, tmp_path):
+    for at in range(6):
+        stored = 4000 - 15 * np.asarray(Image.open(photos / f"test/{at}.jpg").convert("L"), np.uint16)
+        data = dicom_bytes(stored, "MONOCHROME1", WindowCenter=2100, WindowWidth=2500)
+        (tmp_path / f"IM{at}").write_bytes(data)
+        shown = apply_voi_lut(stored, dcmread(io.BytesIO(data)))  # from 0 to 4,095
+        Image.fromarray((255 - shown / 4095 * 255).astype(np.uint8)).save(tmp_path / f"shown{at}.png")
+    dicom, png = np.split(probabilities(conceptry.load(photos / "run").predict_all(tmp_path)), 2)
+    assert np.abs(dicom - png).max() < min(0.01, np.ptp(png, axis=0).max() / 5)
