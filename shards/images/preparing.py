@@ -53,6 +53,13 @@ def prepare_image(
     return out[0]
 
 
+def viewable_image(path: str | Path, pixel_range: pixels.Range | None = None) -> Image.Image:
+    """The whole of a file that `prepare_image` takes, as shards would show it."""
+    with pixels.naming(path):
+        array = pixels.despite_metadata(lambda data: _decoded(data, pixel_range), _encoded(path, pixel_range))
+    return pixels.for_display(Image.fromarray(array) if array.dtype == np.uint8 else array)
+
+
 def _encoded(image: AnyImage, pixel_range: pixels.Range | None) -> bytes:
     """Pixels in memory take the way of a file that holds them."""
     if isinstance(image, Tensor):

@@ -15,6 +15,7 @@ from conceptry.trainer.cli import (
     predict,
     presets,
     relabel,
+    review,
     shard,
     train,
 )
@@ -41,6 +42,7 @@ app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(predict.explain)
 app.command()(evaluate.report)
+app.command()(review.review)
 app.command()(predict.export)
 app.command()(train.search)
 app.command()(doctor.doctor)

@@ -1,19 +1,15 @@
-"""Right and wrong examples, with what a browser needs to correct them as the model would; and t-SNE maps."""
+"""Right and wrong examples for a report's gallery; and t-SNE maps."""
 
-import base64
-import io
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from PIL import Image
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from conceptry.shards.images.transform import Box, centre_box
 from conceptry.shards.loading.batch import Batch
 from conceptry.shards.loading.loader import LoaderOptions, batches_in_order
 from conceptry.shards.reader import ShardSet, Split
@@ -21,10 +17,10 @@ from conceptry.trainer.distributed.devices import choose_device
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.encoded import EncodedSplit, encode_batches, evaluating
 from conceptry.trainer.evaluation.evaluate import run_shards
-from conceptry.trainer.evaluation.saliency import by_attention, concept_maps, likeliest
+from conceptry.trainer.evaluation.saliency import by_attention, likeliest
 from conceptry.trainer.metrics.statistics import Array, seeded_rows
 from conceptry.trainer.network.network import Network
-from conceptry.trainer.parts.contract import Encoding, Intervention
+from conceptry.trainer.report.cases import add_maps, described, picture
 from conceptry.trainer.report.sources import Run
 from conceptry.trainer.runs.data import image_split
 from conceptry.trainer.runs.extractor import load_whole_network
@@ -33,10 +29,8 @@ from conceptry.utils.errors import UserError
 GALLERY_DRAW, BATCH_SIZE = 400, 32
 MAPPED_CLASSES, MAPPED_SAMPLES, LEAST_MAPPED, MAPPED_WIDTH = 10, 300, 10, 50
 EXAMPLES = 6  # of right answers, and of wrong ones
-IMAGE_SIDE = 384
+IMAGE_SIDE = 512
 MAPS_DRAWN, MAPS_BY_ATTENTION = 64, 8  # for each example; by attention, each costs a whole backward pass
-MOST_REPLAYED = 500  # concepts; measuring their slopes takes work that grows with the square
-TRIALS, TOLERANCE = 24, 1e-3  # random interventions, and the largest error in a logit that they may show
 
 
 @dataclass
@@ -82,23 +76,10 @@ def examples(run: Run) -> Examples:
 
 
 def _add_maps(examples: list[dict[str, Any]], network: Network, images: Split) -> None:
-    """Each map is scaled to -100 .. 100. `box` is the part of the picture that the model sees, in shares."""
-    preprocessing = network.config.preprocessing
-    with closing(
-        batches_in_order(images, LoaderOptions(preprocessing, len(images)), [range(len(images))])
-    ) as batches:
-        choose = likeliest(network, MAPS_BY_ATTENTION if by_attention(network) else MAPS_DRAWN)
-        maps, columns, _ = concept_maps(network, next(batches).inputs.to(network.device), choose)
-    scaled = (100 * maps / maps.abs().amax((2, 3), keepdim=True)).nan_to_num().round().int().tolist()
-    sizes = images.records[["height", "width"]].tolist()
-    for example, grids, places, (height, width) in zip(
-        examples, scaled, columns.tolist(), sizes, strict=True
-    ):
-        box, side = centre_box(height, width, preprocessing), preprocessing.image_size
-        if preprocessing.resize == "pad":
-            box = Box((height - side) // 2, (width - side) // 2, side, side)
-        example["box"] = [box.top / height, box.left / width, box.height / height, box.width / width]
-        example["maps"] = dict(zip(map(str, places), grids, strict=True))
+    options = LoaderOptions(network.config.preprocessing, len(images))
+    choose = likeliest(network, MAPS_BY_ATTENTION if by_attention(network) else MAPS_DRAWN)
+    with closing(batches_in_order(images, options, [range(len(images))])) as batches:
+        add_maps(examples, network, next(batches).inputs, choose)
 
 
 def _mapped_rows(labels: Tensor) -> Tensor:
@@ -126,92 +107,24 @@ def _tsne(vectors: Array) -> Array:
     return TSNE(perplexity=perplexity, init=start, max_iter=500, random_state=0).fit_transform(vectors)
 
 
-class AffineHead(NamedTuple):
-    """Setting concept k to v adds slopes[k] · (v - anchors[k]) to the logits."""
-
-    logits: Tensor  # (B, classes)
-    slopes: Tensor  # (B, K, classes)
-    anchors: Tensor  # (B, K) what the head now reads, which for a hard bottleneck is not the probability
-
-
-def affine_head(network: Network, encoding: Encoding) -> AffineHead | None:
-    """Measures the slopes through `predict`, and returns None unless they foretell other interventions."""
-    space, device = network.model.concepts, network.device
-    lows = space.offset.expand_as(encoding.concept_logits)  # 0 for a binary concept, whose scale is 1
-
-    def logits(mask: Tensor, values: Tensor) -> Tensor:
-        return network.predict(encoding, Intervention(mask.expand_as(lows), values)).label_logits.double()
-
-    base = network.predict(encoding).label_logits.double()
-    singles = torch.eye(space.count, dtype=torch.bool, device=device)
-    at_low, at_high = (
-        torch.stack([logits(single, ends) for single in singles], 1) for ends in (lows, lows + space.scale)
-    )
-    if space.has_categorical:  # a value is switched on as a whole, so its slope starts from the prediction
-        at_low = torch.where(space.categorical[:, None], base[:, None], at_low)
-        chosen_alone = torch.stack(
-            [logits(space.touched(single), single.float().expand_as(lows)) for single in singles], 1
-        )
-        at_high = torch.where(space.categorical[:, None], chosen_alone, at_high)
-    slopes = (at_high - at_low) / space.scale[:, None]
-    anchors = lows + (((base[:, None] - at_low) * slopes).sum(2) / slopes.square().sum(2)).nan_to_num(0, 0, 0)
-    generator = torch.Generator().manual_seed(0)
-    for share in torch.linspace(1 / TRIALS, 1, TRIALS):
-        chosen, draws = torch.rand(2, *lows.shape, generator=generator).to(device)
-        mask = space.shared(chosen) < float(share)
-        values = torch.where(space.binary, space.hardened(draws), lows + space.scale * (6 * draws - 3))
-        foretold = base + (((values - anchors) * mask)[:, :, None] * slopes).sum(1)
-        if not torch.allclose(foretold, logits(mask, values), rtol=1e-5, atol=TOLERANCE):
-            return None
-    return AffineHead(base, slopes, anchors)
-
-
 def gallery(
     network: Network, drawn: EncodedSplit, ids: Tensor, images: Split | None
 ) -> tuple[dict[str, Any], Tensor]:
     """Right and wrong samples of `drawn`, whose ids in their split are `ids`; and their rows."""
-    task, everything = network.config.task, slice(None)
-    predicted = network.predict(drawn.encoding(everything, everything, network.device)).label_logits.argmax(1)
-    right = predicted.cpu() == drawn.label
+    everything = slice(None)
+    logits = network.predict(drawn.encoding(everything, everything, network.device)).label_logits
+    right = network.decide(logits).cpu() == drawn.label
     rows = _example_rows(network, drawn, right)
-    encoding = drawn.encoding(rows, rows, network.device)
-    model, logits = network.model, network.predict(encoding).label_logits
-    tables = head = None
-    if model.concepts.count <= MOST_REPLAYED:
-        tables = model.book_tables(encoding)
-        head = None if tables else affine_head(network, encoding)
-    values = network.model.concept_values(encoding.concept_logits)
-    examples = [
-        {
-            "name": f"sample {sample}" if images is None else images.names[sample],
-            "image": None if images is None else _data_url(images.image(sample)),
-            "label": int(drawn.label[row]),
-            "right": bool(right[row]),
-            "logits": _packed(logits[place]),
-            "values": _packed(values[place]),
-            "truth": _packed(drawn.concepts[row].masked_fill(~drawn.known[row], torch.nan)),
-        }
-        for place, (row, sample) in enumerate(zip(rows.tolist(), ids[rows].tolist(), strict=True))
-    ]
-    for name, table in tables.of_samples.items() if tables else ():
-        for example, row in zip(examples, table, strict=True):
-            example[name] = _packed(row)
-    slopes = []
-    if head is not None:
-        for example, anchors in zip(examples, head.anchors, strict=True):
-            example["anchors"] = _packed(anchors)
-        # A head without gates has the same slopes for every sample, and they are most of the page's size.
-        spread = (head.slopes - head.slopes[0]) * network.model.concepts.scale[:, None]
-        slopes = list(map(_packed, head.slopes.mean(0)[None] if spread.abs().max() < 1e-4 else head.slopes))
-    return {
-        "classes": task.classes,
-        "concepts": [attribute._asdict() for attribute in task.attributes],
-        "examples": examples,
-        "slopes": slopes,  # none if the head is not affine, one for all, or one for each example
-        "codebook": tables and {name: _packed(table) for name, table in tables.of_model.items()},
-        "too_many": model.concepts.count > MOST_REPLAYED,
-        "ignores_concepts": head is not None and not head.slopes.any(),
-    }, rows
+    samples = ids[rows].tolist()
+    names = [f"sample {sample}" if images is None else images.names[sample] for sample in samples]
+    shown = described(
+        network, drawn.encoding(rows, rows, network.device), names, drawn.take(rows).annotations
+    )
+    for example, sample, is_right in zip(shown["examples"], samples, right[rows].tolist(), strict=True):
+        example["right"] = is_right
+        if images is not None:
+            example |= picture(images.image(sample), IMAGE_SIDE, network.config.preprocessing)
+    return shown, rows
 
 
 def _example_rows(network: Network, drawn: EncodedSplit, right: Tensor) -> Tensor:
@@ -223,14 +136,3 @@ def _example_rows(network: Network, drawn: EncodedSplit, right: Tensor) -> Tenso
     )
     wrong = list(dict.fromkeys(correctable[: EXAMPLES // 2] + wrong))
     return torch.tensor(wrong[:EXAMPLES] + good[:EXAMPLES])
-
-
-def _packed(values: Tensor) -> str:
-    return base64.b64encode(values.cpu().numpy().astype("<f4").tobytes()).decode()
-
-
-def _data_url(image: Image.Image) -> str:
-    image.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-    kind, data = "png" if max(image.size) <= 64 else "jpeg", io.BytesIO()
-    image.save(data, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"

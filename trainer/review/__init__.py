@@ -1,0 +1,1 @@
+"""Chooses cases for an expert, and writes the page on which they correct them."""
