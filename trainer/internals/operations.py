@@ -22,6 +22,10 @@ class Listening(TorchDispatchMode):
         super().__init__()
         self.listener = listener
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True imports torch's compiler, which takes seconds
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not args:

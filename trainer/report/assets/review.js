@@ -4,13 +4,18 @@ const ASKED_FIRST = 3; // concepts, by their worth; the others follow in the dat
 const MOST_BUTTONS = 10; // more choices are a menu
 const LABEL = "label"; // the class, beside the concepts' places
 
-// Text that a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
-const FRAGILE = /^\s*[=+\-@']|^(true|false)$|^(?!(0|[1-9]\d{0,8})$)[\s$€£(.]*\d[\d\s.,:/%$€£)eap+-]*m?$|^(\d+[ /-]?)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ /-]?[\d ,/-]*$/i;
+// Text that a spreadsheet would run as a formula, or turn into a truth value, a number or a date.
+const FRAGILE = [
+  /^\s*[=+\-@']/,
+  /^(true|false)$/i,
+  /^(?!(0|[1-9]\d{0,8})$)[\s$€£(.]*\d[\d\s.,:/%$€£)e+-]*([ap]m)?$/i,
+  /^(?=.*\d)[\d ./-]*(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d ,./-]*$/i,
+];
 
 function csvCell(value) {
   // With just three decimals, a point could be taken to mark thousands.
   if (typeof value === "number") return String(value).replace(/^-?[1-9]\d{0,2}\.\d{3}$/, "$&0");
-  const text = FRAGILE.test(value) && /\d|^\W|^(true|false)$/i.test(value) ? `'${value}` : value;
+  const text = FRAGILE.some((pattern) => pattern.test(value)) ? `'${value}` : value;
   return /[",;\t\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
 
@@ -122,7 +127,8 @@ class Review {
     const concept = cases.concepts[place] ?? { name: "class", kind: "categorical", values: cases.classes };
     const options = optionsOf(concept);
     const change = (value) => this.set(place, value);
-    const choices = options && (place === LABEL ? options : [...options, { text: "?", value: UNKNOWN }]);
+    const mayBeUnknown = options && place !== LABEL && !concept.values.some((word) => word.toLowerCase() === UNKNOWN);
+    const choices = mayBeUnknown ? [...options, { text: "?", value: UNKNOWN }] : options;
     const make = options?.length <= MOST_BUTTONS ? buttonsControl : menuControl;
     const control = options ? make(concept.name, choices, change) : numberControl(concept.name, change);
     const row = place === LABEL ? this.classRow(control) : conceptRow(current, place, control, () => this.toggleMap(place));

@@ -1,0 +1,91 @@
+"""Which cases a review takes, and in which order it asks."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+from conceptry.shards.images.settings import Preprocessing
+from conceptry.shards.reader import ShardSet
+from conceptry.trainer.parts.contract import Encoding
+from conceptry.trainer.report.cases import picture
+from conceptry.trainer.review import choice
+from conceptry.trainer.review.page import write_review
+from conceptry.utils.errors import UserError
+from tests.trainer.evaluation.constructed import linear, make_task
+
+
+def names_in(review):
+    text = re.search(r'id="review">(.*?)</script>', review.page.read_text("utf-8"))[1]
+    return [example["name"] for example in json.loads(text)["examples"]]
+
+
+def encoded(probabilities):
+    logits = torch.as_tensor(probabilities).logit()
+    return Encoding(logits, logits[:, :0])
+
+
+@pytest.fixture
+def network():
+    """The class is the second concept. The first does nothing, and the third a little."""
+    task = make_task(torch.eye(3), torch.tensor([0, 1, 1]), 2)
+    weights = torch.tensor([[0, 0], [0, 8], [0, 0.5]])
+    return linear(task, weights, bias=torch.tensor([4.25, 0])).requires_grad_(False)
+
+
+def test_worth_is_the_chance_that_the_answer_changes(network):
+    encoding = encoded([[0.5, 0.01, 0.5], [0.5, 0.7, 0.5], [0.99, 0.4, 0.99]])
+    expected = torch.tensor([[0, 0.01, 0], [0, 0.3, 0], [0, 0.4, 0]])
+    torch.testing.assert_close(choice.worth(network, encoding), expected, atol=choice.TIE_BREAK, rtol=0)
+    samples, asked = choice.choose(network, [encoding], 2)
+    assert (samples.tolist(), asked.tolist()) == ([2, 1], [[1, 2, 0]] * 2)
+    network.config = network.config.with_threshold(0.1)  # 0.4 now gives the second class
+    assert choice.worth(network, encoding)[2, 1] == pytest.approx(0.6, abs=choice.TIE_BREAK)
+
+
+def test_a_shortlist_of_many_batches_keeps_the_best_cases(network, monkeypatch):
+    probabilities = torch.full((500, 3), 0.999)
+    probabilities[[3, 250, 499], 1] = torch.tensor([0.6, 0.55, 0.7])
+    monkeypatch.setattr(choice, "MOST_CELLS", 30)
+    assert choice.choose(network, map(encoded, probabilities.split(16)), 3).samples.tolist() == [250, 3, 499]
+
+
+def test_it_takes_training_images_unless_told_otherwise(clinic, clinic_runs, tmp_path):
+    for split in (None, "test"):
+        names = names_in(write_review(clinic_runs["codebook"], tmp_path, split=split, count=20))
+        assert len(set(names) & set(ShardSet(clinic).split(split or "train").names)) == 20
+
+
+def test_an_unreadable_or_repeated_file_is_no_case(clinic, clinic_runs, tmp_path):
+    ShardSet(clinic).split("val").image(0).save(good := tmp_path / "good.png")
+    (bad := tmp_path / "bad.png").write_bytes(b"no picture")
+    review = write_review(clinic_runs["codebook"], tmp_path / "out", images=[bad, good, good])
+    assert (names_in(review), [fault.image for fault in review.faults]) == ([str(good)], [str(bad)])
+    with pytest.raises(UserError, match="No image can be read"):
+        write_review(clinic_runs["codebook"], tmp_path / "none", images=[bad])
+    moved = shutil.copytree(tmp_path / "out", tmp_path / "moved")
+    write_review(clinic_runs["codebook"], moved, images=[good]).page.write_text("mine")
+    with pytest.raises(UserError, match="would be overwritten"):
+        write_review(clinic_runs["codebook"], moved, images=[good])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"images": ["a.png"], "data": "shards"}, "either images or --data"),
+        ({"count": 0}, "--count takes 1 to"),
+        ({"split": "tset"}, "no split 'tset'"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(clinic_runs, tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        write_review(clinic_runs["codebook"], tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_picture_is_whole_and_marks_the_models_crop():
+    shown = picture(Image.new("RGB", (2000, 1000)), 1000, Preprocessing(resize="crop", crop_fraction=0.5))
+    assert (shown["size"], shown["box"]) == ((1000, 500), [0.25, 0.375, 0.5, 0.25])
