@@ -9,6 +9,7 @@ from conceptry.shards.sources.benchmarks.digits import read_digits
 from conceptry.shards.writing.writer import write_shards
 from conceptry.trainer.report.page import write_report
 from tests.running import require
+from tests.trainer.report.cases import write_clinic
 from tests.trainer.report.making import CLASSES, CONCEPTS, opened, short_run
 
 QUIET = [
@@ -52,6 +53,19 @@ def runs(awkward, tmp_path_factory):
 @pytest.fixture(scope="session")
 def report(runs, tmp_path_factory):
     return write_report(list(runs.values()), tmp_path_factory.mktemp("report"))
+
+
+@pytest.fixture(scope="session")
+def clinic(tmp_path_factory):
+    return write_clinic(tmp_path_factory.mktemp("data") / "clinic")
+
+
+@pytest.fixture(scope="session")
+def clinic_runs(clinic, tmp_path_factory):
+    """A model whose concepts move each other, with a threshold; and one that no page can replay."""
+    root = tmp_path_factory.mktemp("runs")
+    keys = {"codebook": {"train.threshold": 0.2}, "scbm": {"train.epochs": 1}}
+    return {name: short_run(f"digits-{name}", clinic, root / name, keys[name]).path for name in keys}
 
 
 @pytest.fixture(scope="module")

@@ -157,7 +157,8 @@ def test_a_correction_that_acts_is_never_hidden(examples):
           const bytes = new Uint8Array(Float32Array.from(concepts.keys(), at => at / 40).buffer);
           const values = btoa(String.fromCharCode(...bytes));
           const examples = [{values, truth: values, probabilities: btoa("aaaa"), label: 0, name: ""}];
-          const card = new Card(new Case({concepts, examples, classes: ["a"], offsets: [0], threshold: null}, 0));
+          const cases = {concepts, examples, classes: ["a"], offsets: [0], threshold: null};
+          const card = new Card(new Case(cases, 0));
           card.current.set(20, 1);
           return card.shownConcepts();
         }"""
