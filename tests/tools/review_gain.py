@@ -40,7 +40,9 @@ def gains(run, split):
         rows = samples.unique()
         correction = Intervention(cells[rows][:, attribute_of], encoded.concepts[rows])
         logits = network.predict(encoded.encoding(rows, rows, network.device), correction).label_logits
-        return int((network.decide(logits) == encoded.label[rows]).sum() - right[rows].sum()) / len(right)
+        return int(
+            (network.decide(logits, correction.mask) == encoded.label[rows]).sum() - right[rows].sum()
+        ) / len(right)
 
     samples, asked = choose(network, [encoding], CELLS)
     first = known[samples].gather(1, asked).int().argmax(1, keepdim=True)

@@ -15,7 +15,6 @@ from conceptry.shards.loading.batch import Batch
 from conceptry.trainer.parts.annotations import Annotations
 from conceptry.trainer.parts.book import LEAST_SHARED, class_cells, concept_vectors
 from conceptry.trainer.parts.contract import (
-    BookTables,
     ConceptModel,
     Encoding,
     HeadMixture,
@@ -313,26 +312,6 @@ class Codebook(ConceptModel):
 
     def in_book(self, concepts: Tensor, known: Tensor) -> Tensor:
         return self._agreeing(self.concepts.rounded(self.concepts.from_data(concepts)), known).any(1)
-
-    def book_tables(self, encoding: Encoding) -> BookTables | None:
-        if not self.concepts.all_binary:  # the report's script knows no others
-            return None
-        concepts = self._independent(encoding.concept_logits)
-        nothing = torch.zeros_like(concepts.means)
-        of_model = {
-            "book": self.book,
-            "priors": self._scores(concepts._replace(present=nothing, absent=nothing))[0],
-            "weights": self.fitted_head.weight.T,
-            "yes_or_no": self.concepts.yes_or_no,
-            "settings": torch.tensor([self.candidates, MISMATCH]),
-        }
-        of_samples = {
-            "present": concepts.present,
-            "absent": concepts.absent,
-            "outside": self.concepts.rounded(concepts.means),
-            "offsets": self.fitted_head.bias + self._offsets(encoding.side),
-        }
-        return BookTables(of_model, of_samples)
 
     def _independent(self, logits: Tensor) -> Independent:
         space = self.concepts

@@ -44,13 +44,6 @@ class Output(NamedTuple):
     concepts: Tensor  # (B, K) in the data's units, after the intervention
 
 
-class BookTables(NamedTuple):
-    """All that a model with a book reads to predict a label, under the names that `gallery.js` uses."""
-
-    of_model: dict[str, Tensor]
-    of_samples: dict[str, Tensor]  # each (B, ...)
-
-
 class HeadMixture(NamedTuple):
     """A label whose probabilities are a weighted mean of one linear head's, on M vectors of concepts."""
 
@@ -212,10 +205,6 @@ class ConceptModel(nn.Module, ABC):
 
     def in_book(self, concepts: Tensor, known: Tensor) -> Tensor | None:
         """(B,) for a model with a book of concept vectors: whether one agrees with a row's known cells."""
-        return None
-
-    def book_tables(self, encoding: Encoding) -> BookTables | None:
-        """For a model with a book: the tables from which the report repeats `predict` in a browser."""
         return None
 
     def prepare_kernels(self, device: torch.device) -> str | None:

@@ -35,7 +35,6 @@ def described(
         replay, obstacle = None, str(error)
     return {
         "classes": task.classes,
-        "offsets": list(config.decision_offsets),
         "threshold": config.threshold,
         "positive": task.positive,
         "concepts": [
@@ -47,6 +46,7 @@ def described(
                 "name": name,
                 "image": None,
                 "label": None if label == UNLABELLED else label,
+                "answer": int(network.decide(output.label_logits[row])),
                 "probabilities": packed(output.label_logits[row].softmax(0)),
                 "values": packed(output.concepts[row]),
                 "truth": packed(truth[row]),

@@ -245,9 +245,11 @@ def replay_of(network: Network, encoding: Encoding) -> dict[str, Any]:
 def _recorded(network: Network, encoding: Encoding, correction: Intervention, rows: slice) -> Recording:
     sample = Encoding(*(part[rows] for part in encoding))
 
-    def predict(mask: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        output = network.predict(sample, Intervention(mask, values))
-        return output.label_logits.softmax(1), output.concepts
+    def predict(mask: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        logits, concepts = network.predict(sample, Intervention(mask, values))
+        thresholds = network.thresholds(mask)
+        thresholds = torch.empty(0) if thresholds is None else thresholds
+        return logits.softmax(1), concepts, network.decide(logits, mask), thresholds
 
     return Recording(predict, *(part[rows].clone() for part in correction))
 

@@ -50,7 +50,7 @@ def worth(network: Network, encoding: Encoding) -> Tensor:
             values[:, attribute.columns] = reading
             logits = network.predict(encoding, Intervention(mask, values)).label_logits
             moved = _distance(logits.softmax(1), probabilities)
-            worths[:, place] += chance * ((network.decide(logits) != answer) + TIE_BREAK * moved)
+            worths[:, place] += chance * ((network.decide(logits, mask) != answer) + TIE_BREAK * moved)
     return worths
 
 

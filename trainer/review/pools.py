@@ -52,7 +52,13 @@ class StoredSamples:
         self.network = (RunFolder(run).network() if manifest.features else load_whole_network(run)).to(device)
         require_same_inputs(self.network.config, manifest, self._shards.location)
         require_same_scale(self.network.config.pixel_scale, self._shards)
-        self._align = Alignment.between(self._shards, self.network.config.task)
+        try:
+            self._align = Alignment.between(self._shards, self.network.config.task)
+        except UserError as error:  # its remedy is an option of `evaluate`
+            raise UserError(
+                f"The classes or concepts of {self._shards.location} are not the model's. "
+                "`conceptry evaluate RUN --data SHARDS` says how they differ. Or give the images' files."
+            ) from error
         self.faults: list[Unreadable] = []
 
     def __len__(self) -> int:

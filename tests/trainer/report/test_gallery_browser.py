@@ -112,13 +112,13 @@ def test_concepts_that_a_correction_moves_show_their_new_values(card, clinic, cl
 def test_after_back_the_controls_agree_with_the_probabilities(browser, clinic_report):
     page = browser.new_page()
     page.goto(clinic_report.examples.as_uri())
-    card = page.locator(".card:visible").first
-    assert card.locator("select").count() == 1, "the model that opens first must offer corrections"
+    card = open_tab(page, "codebook").locator(".card").first
     before = shown_probabilities(card)
     card.get_by_label("Set third").select_option(label="a")
     card.get_by_label("Set width").fill("3")
     page.goto("about:blank")
     page.go_back()
+    open_tab(page, "codebook")
     assert shown_probabilities(card) == before
     assert [card.get_by_label(f"Set {name}").input_value() for name in ("third", "width")] == ["–", ""]
 
@@ -157,7 +157,7 @@ def test_a_correction_that_acts_is_never_hidden(examples):
           const bytes = new Uint8Array(Float32Array.from(concepts.keys(), at => at / 40).buffer);
           const values = btoa(String.fromCharCode(...bytes));
           const examples = [{values, truth: values, probabilities: btoa("aaaa"), label: 0, name: ""}];
-          const cases = {concepts, examples, classes: ["a"], offsets: [0], threshold: null};
+          const cases = {concepts, examples, classes: ["a"], threshold: null};
           const card = new Card(new Case(cases, 0));
           card.current.set(20, 1);
           return card.shownConcepts();

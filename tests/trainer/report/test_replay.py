@@ -166,7 +166,8 @@ def test_a_page_repeats_any_correction(script, model):
     results = script.evaluate(
         """(text) => {
           const [replay, mask, values] = JSON.parse(text);
-          return mask.map((_, row) => replayOf(replay, row)(mask[row], values[row]).map((data) => [...data]));
+          const results = mask.map((_, row) => replayOf(replay, row)(mask[row], values[row]));
+          return results.map(({probabilities, values}) => [[...probabilities], [...values]]);
         }""",
         json.dumps([recorded, mask.tolist(), truth.tolist()]),
     )

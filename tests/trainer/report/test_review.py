@@ -31,7 +31,7 @@ def encoded(probabilities):
 @pytest.fixture
 def network():
     """The class is the second concept. The first does nothing, and the third a little."""
-    task = make_task(torch.eye(3), torch.tensor([0, 1, 1]), 2)
+    task = make_task(torch.eye(3), torch.tensor([0, 0, 1]), 2)
     weights = torch.tensor([[0, 0], [0, 8], [0, 0.5]])
     return linear(task, weights, bias=torch.tensor([4.25, 0])).requires_grad_(False)
 

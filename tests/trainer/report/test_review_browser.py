@@ -11,6 +11,8 @@ import conceptry
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.cli.main import app
 from conceptry.trainer.review.page import write_review
+from conceptry.trainer.runs.folder import RunFolder
+from conceptry.trainer.runs.weights import save_model
 from tests.trainer.report.cases import assert_shows, image_named, shown_probabilities
 from tests.trainer.report.making import opened, short_run
 
@@ -68,8 +70,8 @@ def saved(page, file):
 def test_corrections_change_the_answer_and_go_back_into_training(review, clinic, clinic_runs, tmp_path):
     model, stored = conceptry.load(clinic_runs["codebook"]), ShardSet(clinic).split("train")
     expected, labels = np.where(stored.known, stored.concepts, np.nan), stored.labels.copy()
-    for case in range(6):
-        name, grade = name_of(review), case % 4
+    for grade in range(3):
+        name = name_of(review)
         press(review, "grade", grade)
         press(review, "third", "1-2")
         press(review, "loop", "?")
@@ -80,12 +82,12 @@ def test_corrections_change_the_answer_and_go_back_into_training(review, clinic,
         sample = list(stored.names).index(name)
         expected[sample], labels[sample] = [0, 0, 1, np.nan, grade, 1.125], 1
         keys(review, "Enter")
-    assert review.locator("#progress").text_content() == "6 done, 6 left · 30 values set"
+    assert review.locator("#progress").text_content() == "3 done, 9 left · 15 values set"
     assert review.locator("#unsaved").text_content() == "Not yet saved as a file"
     header, *rows = saved(review, tmp_path / "corrections.csv")
     assert (header, len(rows), review.locator("#unsaved").text_content()) == (
         ["image", "concept", "value"],
-        30,
+        15,
         "Saved",
     )
     command("relabel", clinic, tmp_path / "corrections.csv", "--out", tmp_path / "new")
@@ -118,15 +120,28 @@ def test_text_that_a_spreadsheet_would_change_is_guarded(review):
     assert cells == [*(f"'{text}" for text in fragile), *plain, '"a,""b"""', "-1", "1.2340"]
 
 
-def test_the_threshold_governs_the_answer(review):
-    answers = review.evaluate(
-        """() => {
-          const current = new Case(JSON.parse(byId("review").textContent), 0);
-          return [0.19, 0.21].map((ill) => current.answer({probabilities: [1 - ill, ill]}));
-        }"""
+def test_the_threshold_governs_the_answer(browser, clinic, clinic_runs, tmp_path):
+    """It is 0.01 before any correction, and nears 0.9999 as the concepts are set."""
+    network = RunFolder(clinic_runs["codebook"]).network()
+    save_model(
+        file := tmp_path / "model.safetensors",
+        network.config.with_threshold(0.01, 0.9999),
+        network.state_dict(),
+        0,
     )
-    assert answers == [0, 1]
-    assert "The answer is ill above 20%." in review.locator("#answer").text_content()
+    for page in begun(
+        browser, write_review(file, tmp_path / "out", data=str(clinic), count=1).page, tmp_path
+    ):
+        model, image = conceptry.load(file), image_named(clinic, name_of(page))
+        assert "The answer is ill above 1%." in page.locator("#answer").text_content()
+        settings, unlikely = {}, []
+        for name, value in {"grade": 1, "loop": "no", "third": "a"}.items():
+            press(page, name, value)
+            settings[name] = value
+            prediction = model.predict(image, settings)
+            assert_shows(page, prediction)
+            unlikely.append(prediction.confidence < 0.5)
+        assert any(unlikely)
 
 
 def test_the_keyboard_is_enough(review, tmp_path):
@@ -151,7 +166,10 @@ def test_the_keyboard_is_enough(review, tmp_path):
     assert (review.url[-2:], chosen(review)) == ("#2", [])
 
 
-def test_nothing_is_lost_on_a_reload_on_back_or_in_a_second_tab(review):
+def test_nothing_is_lost_on_a_reload_on_back_or_in_a_second_tab(browser, written):
+    review = browser.new_context().new_page()
+    review.goto(written.as_uri())
+    keys(review, "Escape")
     press(review, "grade", 3)
     review.get_by_label("Set width").fill("4,5")
 

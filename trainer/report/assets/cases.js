@@ -64,7 +64,8 @@ class Case {
   constructor(cases, index) {
     Object.assign(this, { cases, example: cases.examples[index], corrections: new Map() });
     this.truth = unpack(this.example.truth);
-    this.before = this.now = { probabilities: unpack(this.example.probabilities), values: unpack(this.example.values) };
+    const { probabilities, values, answer } = this.example;
+    this.before = this.now = { probabilities: unpack(probabilities), values: unpack(values), answer, threshold: cases.threshold };
     this.predict = cases.replay && replayOf(cases.replay, index);
   }
 
@@ -80,11 +81,7 @@ class Case {
         values[column] = kind === "categorical" ? word === value : value;
       });
     }
-    this.now = this.before;
-    if (this.predict && mask.some(Boolean)) {
-      const [probabilities, moved] = this.predict(mask, values);
-      this.now = { probabilities, values: moved };
-    }
+    this.now = this.predict && mask.some(Boolean) ? this.predict(mask, values) : this.before;
   }
 
   // A value of undefined withdraws the correction.
@@ -92,12 +89,6 @@ class Case {
     const corrections = new Map(this.corrections).set(place, value);
     if (value === undefined) corrections.delete(place);
     this.correct(corrections);
-  }
-
-  // With a threshold, it need not be the likeliest class.
-  answer({ probabilities } = this.now) {
-    const scores = Array.from(probabilities, (share, index) => Math.log(share) + this.cases.offsets[index]);
-    return scores.indexOf(highest(scores));
   }
 
   mistaken(place) {
@@ -141,16 +132,17 @@ function legend(map) {
 
 // The classes' probabilities. The answer, the first answer and the true class always show.
 function guesses(current, trueClass) {
-  const { classes, threshold, positive } = current.cases;
+  const { classes, positive } = current.cases;
+  const { answer, threshold } = current.now;
   const [now, before] = [current.now.probabilities, current.before.probabilities];
-  const always = [current.answer(), current.answer(current.before), trueClass];
+  const always = [answer, current.before.answer, trueClass];
   const likeliest = () => descending(now).filter((index, rank) => rank < CLASSES_SHOWN || always.includes(index));
   const rows = (classes.length <= CLASSES_THAT_FIT ? [...classes.keys()] : likeliest()).map((index) => {
     const change = now === before ? [] : [element("small", "before", `${percent(before[index])} → `)];
     const [name, fill] = [element("span", "class", breakable(classes[index])), element("i", "")];
     fill.style.width = percent(now[index]);
     const row = element("div", "guess", name, element("span", "bar", fill), element("span", "share", ...change, percent(now[index])));
-    row.classList.toggle("answer", index === current.answer());
+    row.classList.toggle("answer", index === answer);
     row.classList.toggle("true", index === trueClass);
     row.dataset.probability = now[index];
     return row;

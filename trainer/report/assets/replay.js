@@ -165,16 +165,19 @@ function runSteps(steps, constantOf, inputs) {
   return results.map(({ data }) => data);
 }
 
-// A function from a mask and values to the classes' probabilities and the concepts; or null, unless it gives
-// the answers that the model gave.
+// A function from a mask and values to what the model then says; or null, unless it gives the probabilities
+// that the model gave. With a threshold, the answer need not be the likeliest class.
 function replayOf(replay, index) {
   const { program, constants, checks } = replay.samples[index];
   const unpacked = (replay.unpacked ??= {});
   const constantOf = (number, count) => (unpacked[[constants[number], count]] ??= unpack(replay.constants[constants[number]], count));
-  const predict = (mask, values) => runSteps(replay.programs[program], constantOf, [mask, values]).slice(-2);
+  const predict = (...inputs) => {
+    const [probabilities, values, [answer], [threshold = null]] = runSteps(replay.programs[program], constantOf, inputs).slice(-4);
+    return { probabilities, values, answer, threshold };
+  };
   const agrees = (check) => {
     const [mask, values, expected] = check.map((text) => unpack(text));
-    return predict(mask, values)[0].every((share, place) => Math.abs(share - expected[place]) <= REPLAY_TOLERANCE);
+    return predict(mask, values).probabilities.every((share, place) => Math.abs(share - expected[place]) <= REPLAY_TOLERANCE);
   };
   return checks.every(agrees) ? predict : null;
 }

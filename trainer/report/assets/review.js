@@ -159,10 +159,10 @@ class Review {
     return { node, update };
   }
 
-  // The choice that the model would make, given all that is set but this.
+  // The model's own choice: as it now stands, or for a concept that is set, as it was at first.
   suggestion(place) {
     const { current } = this;
-    if (place === LABEL) return current.answer();
+    if (place === LABEL) return current.now.answer;
     const concept = this.cases.concepts[place];
     const { values } = current.corrections.has(place) ? current.before : current.now;
     return nearestOption(concept, valueIn(concept, values))?.value;
@@ -278,7 +278,7 @@ class Review {
 
   showAnswer() {
     const { current, cases } = this;
-    const [now, before] = [current.now, current.before].map((state) => cases.classes[current.answer(state)]);
+    const [now, before] = [current.now, current.before].map((state) => cases.classes[state.answer]);
     const change = now === before ? [] : [element("span", "changed", "was ", breakable(before))];
     byId("answer").replaceChildren(
       element("h2", "", `Case ${this.index + 1} of ${this.links.length}`, element("small", "", breakable(current.example.name))),
