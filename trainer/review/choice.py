@@ -12,7 +12,6 @@ from conceptry.trainer.parts.contract import Encoding, Intervention
 
 SPREAD = 0.5  # the supposed error of a predicted grade or measurement, in its standard deviations
 MOST_LEVELS = 12  # a concept with more grades is tried like a measurement
-TIE_BREAK = 0.01  # the weight of a change in probabilities, beside a change of the answer
 # Each concept is tried on a shortlist: all samples, or as many as these allow, by a few random corrections.
 MOST_CELLS, SHORTLISTED_PER_CASE, DRAWS = 250_000, 4, 8
 CHUNK_ROWS = 1024
@@ -36,21 +35,17 @@ def choose(network: Network, encodings: Iterable[Encoding], count: int) -> Chose
 
 
 def worth(network: Network, encoding: Encoding) -> Tensor:
-    """(B, attributes) the chance that the answer changes when that concept alone is corrected, if the
-    model's own belief about the concept is right."""
-    before = network.predict(encoding)
-    answer, probabilities = network.decide(before.label_logits), before.label_logits.softmax(1)
+    """(B, attributes) how far correcting that concept alone is expected to move the answer, if the model's
+    own belief about the concept is right."""
+    logits, predicted = network.predict(encoding)
     attributes = network.config.task.attributes
-    worths = probabilities.new_zeros(len(answer), len(attributes))
+    worths = logits.new_zeros(len(logits), len(attributes))
     for place, attribute in enumerate(attributes):
-        mask = torch.zeros_like(before.concepts, dtype=torch.bool)
+        mask, values = torch.zeros_like(predicted, dtype=torch.bool), torch.zeros_like(predicted)
         mask[:, attribute.columns] = True
-        for chance, reading in _readings(network, attribute, before.concepts[:, attribute.columns]):
-            values = torch.zeros_like(before.concepts)
+        for chance, reading in _readings(network, attribute, predicted[:, attribute.columns]):
             values[:, attribute.columns] = reading
-            logits = network.predict(encoding, Intervention(mask, values)).label_logits
-            moved = _distance(logits.softmax(1), probabilities)
-            worths[:, place] += chance * ((network.decide(logits, mask) != answer) + TIE_BREAK * moved)
+            worths[:, place] += chance * _moved(network, encoding, Intervention(mask, values), logits)
     return worths
 
 
@@ -98,17 +93,19 @@ def _shortlist(network: Network, encodings: Iterable[Encoding], most: int) -> tu
 def _moved_at_random(network: Network, encoding: Encoding, generator: torch.Generator) -> Tensor:
     """(B,) how far the classes' probabilities move when all concepts are drawn from the model's belief."""
     space, logits = network.model.concepts, network.model.marginal_logits(encoding.concept_logits)
-    before = network.predict(encoding).label_logits.softmax(1)
+    before = network.predict(encoding).label_logits
     every, moved = torch.ones_like(logits, dtype=torch.bool), torch.zeros_like(before[:, 0])
     # A Gaussian with a deviation of 1.7 is nearly the logistic noise that turns a logit into a draw.
     spread = torch.where(space.binary, 1.7, SPREAD)
     for noise in torch.randn(DRAWS, *logits.shape, generator=generator).to(logits.device):
         drawn = space.to_data(space.rounded(space.activate(logits + spread * noise)))
-        moved += _distance(
-            network.predict(encoding, Intervention(every, drawn)).label_logits.softmax(1), before
-        )
+        moved += _moved(network, encoding, Intervention(every, drawn), before)
     return moved
 
 
-def _distance(first: Tensor, second: Tensor) -> Tensor:
-    return (first - second).abs().sum(1) / 2
+def _moved(network: Network, encoding: Encoding, correction: Intervention, before: Tensor) -> Tensor:
+    """(B,) total variation from the logits `before`. Probabilities are shifted so that a threshold lies at
+    one half, since a move matters where it crosses that."""
+    offsets = before.new_tensor(network.config.decision_offsets)
+    after = network.predict(encoding, correction).label_logits
+    return ((after + offsets).softmax(1) - (before + offsets).softmax(1)).abs().sum(1) / 2

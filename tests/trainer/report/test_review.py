@@ -3,10 +3,13 @@
 import json
 import re
 import shutil
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.special import expit, logit
 
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
@@ -24,7 +27,7 @@ def names_in(review):
 
 
 def encoded(probabilities):
-    logits = torch.as_tensor(probabilities).logit()
+    logits = torch.as_tensor(probabilities).float().logit()
     return Encoding(logits, logits[:, :0])
 
 
@@ -36,19 +39,27 @@ def network():
     return linear(task, weights, bias=torch.tensor([4.25, 0])).requires_grad_(False)
 
 
-def test_worth_is_the_chance_that_the_answer_changes(network):
-    encoding = encoded([[0.5, 0.01, 0.5], [0.5, 0.7, 0.5], [0.99, 0.4, 0.99]])
-    expected = torch.tensor([[0, 0.01, 0], [0, 0.3, 0], [0, 0.4, 0]])
-    torch.testing.assert_close(choice.worth(network, encoding), expected, atol=choice.TIE_BREAK, rtol=0)
-    samples, asked = choice.choose(network, [encoding], 2)
-    assert (samples.tolist(), asked.tolist()) == ([2, 1], [[1, 2, 0]] * 2)
-    network.config = network.config.with_threshold(0.1)  # 0.4 now gives the second class
-    assert choice.worth(network, encoding)[2, 1] == pytest.approx(0.6, abs=choice.TIE_BREAK)
+@pytest.mark.parametrize(("threshold", "order"), [(None, [2, 1]), (0.03, [2, 0])])
+def test_worth_is_how_far_the_answer_is_expected_to_move(network, threshold, order):
+    concepts = np.array([[0.5, 0.1, 0.5], [0.5, 0.8, 0.5], [0.99, 0.4, 0.99]])
+    network.config = network.config.with_threshold(threshold)
+
+    def second_class(values):
+        return expit(values @ [0, 8, 0.5] - 4.25 - logit(threshold or 0.5))
+
+    expected = np.zeros((3, 3))
+    for concept, value in product(range(3), (0, 1)):
+        corrected = np.where(np.arange(3) == concept, value, concepts)
+        chance = 1 - np.abs(value - concepts[:, concept])
+        expected[:, concept] += chance * np.abs(second_class(corrected) - second_class(concepts))
+    np.testing.assert_allclose(choice.worth(network, encoded(concepts)), expected, atol=1e-6)
+    samples, asked = choice.choose(network, [encoded(concepts)], 2)
+    assert (samples.tolist(), asked.tolist()) == (order, [[1, 2, 0]] * 2)
 
 
 def test_a_shortlist_of_many_batches_keeps_the_best_cases(network, monkeypatch):
     probabilities = torch.full((500, 3), 0.999)
-    probabilities[[3, 250, 499], 1] = torch.tensor([0.6, 0.55, 0.7])
+    probabilities[[3, 250, 499], 1] = torch.tensor([0.7, 0.5, 0.85])
     monkeypatch.setattr(choice, "MOST_CELLS", 30)
     assert choice.choose(network, map(encoded, probabilities.split(16)), 3).samples.tolist() == [250, 3, 499]
 

@@ -121,11 +121,11 @@ def test_text_that_a_spreadsheet_would_change_is_guarded(review):
 
 
 def test_the_threshold_governs_the_answer(browser, clinic, clinic_runs, tmp_path):
-    """It is 0.01 before any correction, and nears 0.9999 as the concepts are set."""
+    """It is 0.01 before any correction, and falls towards 1e-9 as the concepts are set."""
     network = RunFolder(clinic_runs["codebook"]).network()
     save_model(
         file := tmp_path / "model.safetensors",
-        network.config.with_threshold(0.01, 0.9999),
+        network.config.with_threshold(0.01, 1e-9),
         network.state_dict(),
         0,
     )
@@ -135,7 +135,7 @@ def test_the_threshold_governs_the_answer(browser, clinic, clinic_runs, tmp_path
         model, image = conceptry.load(file), image_named(clinic, name_of(page))
         assert "The answer is ill above 1%." in page.locator("#answer").text_content()
         settings, unlikely = {}, []
-        for name, value in {"grade": 1, "loop": "no", "third": "a"}.items():
+        for name, value in {"third": "a", "loop": "no", "grade": 1}.items():
             press(page, name, value)
             settings[name] = value
             prediction = model.predict(image, settings)
