@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -14,19 +15,21 @@ from conceptry.trainer.evaluation.concept_head import Projections, concept_head
 from conceptry.trainer.evaluation.corrections import Corrector, Effects, sample_limit
 from conceptry.trainer.evaluation.encoded import EncodedSplit, evaluating
 from conceptry.trainer.evaluation.leakage import leakage
-from conceptry.trainer.evaluation.reference import MOST_SAMPLES, Reference
+from conceptry.trainer.evaluation.reference import Reference
 from conceptry.trainer.evaluation.results import Audit, ConceptClassifier, ConceptLeakage, ConceptScores, Cost
 from conceptry.trainer.evaluation.scores import own_reference, predict_split, summarise
-from conceptry.trainer.evaluation.verdict import Accuracy
+from conceptry.trainer.evaluation.verdict import chance_accuracy
+from conceptry.trainer.metrics.intervals import intervals
 from conceptry.trainer.metrics.statistics import (
-    bootstrap_interval,
+    Array,
     defined,
+    halves,
     packed,
     ratio,
     seeded_order,
     seeded_rows,
 )
-from conceptry.trainer.metrics.table import Predictions
+from conceptry.trainer.metrics.table import CONDITIONS, Predictions
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.task import Task
 
@@ -55,13 +58,14 @@ def audit(
             {"uncertainty": corrector.uncertainty(), "expected_effect": effects.expected}
         )
         costs, in_concepts = cost(network), _concept_leakage(network, encoded, reference, impurity)
-    answers = {name: predictions.answers(name) for name in predictions.predicted}
-    classifier = _concept_classifier(task, encoded, reference)
+    scores, group = summarise(task, encoded, predictions, reference), predictions.group
+    order = np.arange(len(encoded)) if group is None else group.argsort(kind="stable")
+    conditions = [name for name in CONDITIONS if name in predictions.predicted]
     return Audit(
-        **dict(summarise(task, encoded, predictions, reference)),
-        intervals={name: bootstrap_interval(said == true) for name, (said, true) in answers.items()},
-        chance={name: Accuracy.of(*pair).chance for name, pair in answers.items()},
-        concept_classifier=classifier,
+        **dict(scores),
+        intervals=intervals(predictions, scores.metrics),
+        chance={name: chance_accuracy(*predictions.answers(name)) for name in conditions},
+        concept_classifier=_concept_classifier(task, encoded, reference),
         side_width=encoded.side.shape[1],
         leakage=leakage(task, encoded),
         concept_leakage=in_concepts,
@@ -70,20 +74,35 @@ def audit(
         concepts=_concept_table(task, predictions, effects),
         effect_samples=effects.samples,
         classes=class_scores(task, predictions),
-        right_answers={name: packed(predictions.predicted[name] == predictions.label) for name in PAIRED},
+        right_answers={name: packed(right[order]) for name, right in _right_answers(predictions).items()},
+        group_starts=None if group is None else packed(np.diff(group[order], prepend=-1) > 0),
+        roc=predictions.roc(),
         cost=costs,
     )
 
 
+def _right_answers(predictions: Predictions) -> dict[str, Array]:
+    """Where no concept is known, corrections leave the answers as they are."""
+    unchanged = predictions.predicted["task_accuracy"]
+    return {name: predictions.predicted.get(name, unchanged) == predictions.label for name in PAIRED}
+
+
 def _concept_classifier(task: Task, encoded: EncodedSplit, reference: Reference) -> ConceptClassifier | None:
     scored, fitted_on = encoded.annotations, "the training split"
-    if reference.source != "train":
+    if not encoded.known.any():
+        return None
+    if reference.source == "same split":
         if len(encoded) < 2:
             return None
-        fitted, scored = map(scored.take, seeded_order(len(encoded))[: 2 * MOST_SAMPLES].chunk(2))
+        order = seeded_order(len(encoded))
+        first = halves(len(encoded), encoded.group)[order]
+        fitted, scored = scored.take(order[first]), scored.take(order[~first])
         reference, fitted_on = Reference(task, fitted, "same split"), "this split, and scored on others"
     return ConceptClassifier(
-        accuracy=reference.accuracy(scored), fitted_on=fitted_on, samples=len(reference.fitted.label)
+        accuracy=reference.accuracy(scored),
+        fitted_on=fitted_on,
+        samples=len(reference.fitted.label),
+        scored=len(scored.label),
     )
 
 
@@ -114,9 +133,8 @@ def _concept_table(task: Task, predictions: Predictions, effects: Effects) -> li
             "gain": effects.gain[index],
         }
         figures = {name: defined(value) for name, value in measures.items()}
-        table.append(
-            ConceptScores(name=concept.name, group=concept.group, kind=concept.kind, known=known, **figures)
-        )
+        described = {"name": concept.name, "group": concept.group, "kind": concept.kind}
+        table.append(ConceptScores(**described, known=known, positives=column.positives(), **figures))
     return table
 
 

@@ -1,9 +1,12 @@
 """A split's results in parts: by class, by subgroup, and sample by sample."""
 
+import math
+import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +14,8 @@ from conceptry.shards.format.attributes import attributes, value_groups
 from conceptry.shards.reader import Split
 from conceptry.shards.tables.table import name_key
 from conceptry.trainer.evaluation.results import ClassScores, Subgroup, Subgroups
-from conceptry.trainer.metrics.concepts import ConceptColumn
-from conceptry.trainer.metrics.statistics import Array, defined, ratio, wilson_interval
+from conceptry.trainer.metrics.intervals import class_sizes, intervals
+from conceptry.trainer.metrics.statistics import Array, defined, ratio
 from conceptry.trainer.metrics.table import CONDITIONS, METRICS, NO_ANSWER, PER_SUBGROUP, Predictions
 from conceptry.trainer.parts.task import Task
 from conceptry.utils.errors import UserError, suggestion
@@ -21,14 +24,11 @@ from conceptry.utils.spreadsheets import csv_text, distinct_names
 from conceptry.utils.text import natural_order
 
 MOST_SUBGROUPS, UNKNOWN = 200, "(unknown)"
+MOST_UNBINNED = 12  # distinct numbers, such as sites or grades; more become quartiles
+LEAST_RANKED, LEAST_OF_A_CLASS = 20, 5  # individuals in a subgroup that is ranked; for AUROC, of each class
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_RANGE = re.compile(r"under \S+|(?P<start>-?[\d.]+(e[-+]\d+)?) (to under \S+|and over)")
 CELLS_AT_ONCE = 5_000_000
-
-
-class Membership(NamedTuple):
-    """Which subgroup each sample of a split is in, and whose sample it is."""
-
-    values: list[str]  # its subgroup
-    individuals: list[str] | None  # its `group` in the shards, such as its patient
 
 
 def class_scores(task: Task, predictions: Predictions) -> list[ClassScores]:
@@ -46,7 +46,7 @@ def class_scores(task: Task, predictions: Predictions) -> list[ClassScores]:
     return table
 
 
-def subgroup_values(split: Split, name: str) -> Membership:
+def subgroup_values(split: Split, name: str) -> list[str]:
     """Each sample's cell in a kept column, its true value of a concept, or under `label` its class."""
     manifest = split.manifest
     concepts = {concept.name: concept for concept in attributes(manifest.concepts, ())}
@@ -66,58 +66,69 @@ def subgroup_values(split: Split, name: str) -> Membership:
         cells = [_value_text(row, words) if all(given) else "" for row, given in rows]
     else:
         cells = [manifest.classes[label] for label in split.labels]
+    if column not in ("group", "label"):
+        cells = _binned(cells)
     if len(set(cells)) > MOST_SUBGROUPS:
         raise UserError(
             f"--by {name} has {len(set(cells)):,} values, past the limit of {MOST_SUBGROUPS}. Keep a column "
-            "of ranges, or write every sample with --samples and group them yourself."
+            "with fewer, or write every sample with --samples and group them yourself."
         )
-    individuals = list(split.columns["group"]) if "group" in split.columns else None
-    return Membership([cell or UNKNOWN for cell in cells], individuals)
+    return [cell or UNKNOWN for cell in cells]
+
+
+def _binned(cells: list[str]) -> list[str]:
+    """Many numbers become their quartiles, whose ends show nobody's extreme. A word among them stays."""
+    numbers = {cell: float(cell) for cell in set(cells) if _NUMBER.fullmatch(cell.strip())}
+    if len(set(numbers.values())) <= MOST_UNBINNED or 2 * len(numbers) < len(set(cells)):
+        return cells
+    values = [numbers[cell] for cell in cells if cell in numbers]
+    quartiles = np.quantile(values, [0.25, 0.5, 0.75], method="higher")
+    edges = sorted({edge for quartile in quartiles if (edge := float(f"{quartile:.4g}")) > min(values)})
+    edges = edges or sorted(set(values))[1:2]  # most samples have the lowest value
+    names = [f"under {edges[0]:g}", *(f"{low:g} to under {high:g}" for low, high in pairwise(edges))]
+    names.append(f"{edges[-1]:g} and over")
+    return [names[bisect_right(edges, numbers[cell])] if cell in numbers else cell for cell in cells]
 
 
 def _value_text(row: Sequence[float], words: Sequence[str]) -> str:
     return " + ".join(word for word, value in zip(words, row, strict=False) if value > 0.5) or f"{row[0]:g}"
 
 
-def subgroups(predictions: Predictions, membership: Membership) -> Subgroups:
-    values, individuals = membership
+def subgroups(predictions: Predictions, values: Sequence[str]) -> Subgroups:
     cells, groups = np.array(values, object), []
-    for value in sorted(set(values), key=natural_order):
-        rows = np.flatnonzero(cells == value)
-        part = _of_rows(predictions, rows)
-        people = None if individuals is None else len({individuals[row] or row for row in rows})
+    parts = {value: np.flatnonzero(cells == value) for value in sorted(set(values), key=_listing_order)}
+    mixed = any(len(np.unique(predictions.label[rows])) > 1 for rows in parts.values())
+    ranked_by = "task_auroc" if mixed and len(predictions.log_probabilities) == 2 else "balanced_accuracy"
+    for value, rows in parts.items():
+        part = predictions.take(rows)
         figures = {name: defined(METRICS[name].compute(part)) for name in PER_SUBGROUP}
-        predicted, true = part.answers("task_accuracy")
-        interval = wilson_interval(int((predicted == true).sum()), len(rows))
+        people = len(rows) if part.group is None else len(np.unique(part.group))
+        ranked = value != UNKNOWN and people >= LEAST_RANKED and figures[ranked_by] is not None
+        if ranked_by == "task_auroc":
+            ranked = ranked and bool(class_sizes(part.label, part.group).min() >= LEAST_OF_A_CLASS)
+        bounds = intervals(part, figures if ranked else {"task_accuracy": figures["task_accuracy"]})
         groups.append(
             Subgroup(
                 value=value,
                 samples=len(rows),
-                individuals=people,
-                interval=interval,
+                individuals=None if part.group is None else people,
+                ranked=ranked,
+                interval=bounds["task_accuracy"],
+                intervals=bounds,
                 roc=part.roc(),
                 **figures,
             )
         )
-    named = [group for group in groups if group.value != UNKNOWN] or groups
-    return Subgroups(groups=groups, worst=min(named, key=lambda group: group["task_accuracy"] or 0).value)
+    scores = {group.value: group[ranked_by] or 0 for group in groups if group.ranked}
+    worst = min(scores, key=scores.__getitem__) if len(scores) > 1 else None
+    return Subgroups(groups=groups, ranked_by=ranked_by, worst=worst)
 
 
-def _of_rows(predictions: Predictions, rows: Array | slice) -> Predictions:
-    def concepts() -> Iterator[ConceptColumn]:
-        for column in predictions.concepts():
-            parts = {name: getattr(column, name)[rows] for name in ("values", "ranking", "truth", "known")}
-            yield replace(column, **parts)
-
-    predicted = {name: labels[rows] for name, labels in predictions.predicted.items()}
-    return replace(
-        predictions,
-        label=predictions.label[rows],
-        log_probabilities=predictions.log_probabilities[:, rows],
-        predicted=predicted,
-        concepts=concepts,
-        in_book=None,
-    )
+def _listing_order(value: str) -> tuple[int, Any]:
+    """A range of numbers stands at its lower end."""
+    if found := _RANGE.fullmatch(value):
+        return 0, float(found["start"]) if found["start"] else -math.inf
+    return 1, natural_order(value)
 
 
 def check_samples(path: Path, overwrite: bool = False) -> Outputs:
@@ -142,7 +153,7 @@ def write_samples(
 def _sample_columns(
     split: Split, task: Task, predictions: Predictions, rows: slice
 ) -> Iterator[tuple[str, Sequence[object]]]:
-    part, ids = _of_rows(predictions, rows), range(len(split))[rows]
+    part, ids = predictions.take(rows), range(len(split))[rows]
 
     def named(labels: Array) -> list[str]:
         return ["" if label == NO_ANSWER else task.classes[label] for label in labels.tolist()]

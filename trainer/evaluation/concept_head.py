@@ -11,7 +11,9 @@ from conceptry.shards.loading.loader import LoaderOptions
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.encoded import EncodedSplit, encode_split, evaluating
+from conceptry.trainer.evaluation.fitting import restoring_weights
 from conceptry.trainer.evaluation.results import ConceptHead, RandomControl
+from conceptry.trainer.metrics.intervals import mean_interval
 from conceptry.trainer.metrics.statistics import Array, seeded_order
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.contract import Encoding, sparsity_of
@@ -66,7 +68,7 @@ def concept_head(
         with evaluating(network):
             parts = (encoded.concept_logits[rows].to(network.device) for rows in encoded.chunks())
             logits = (head(model.activations(model.marginal_logits(part))) for part in parts)
-            predicted = torch.cat([part.argmax(1) for part in logits]).cpu().numpy()
+            predicted = torch.cat([network.decide(part) for part in logits]).cpu().numpy()
     right, weight = predicted == encoded.label.numpy(), head.weight.detach().cpu()
     weights = {}
     for name, row in zip(task.classes, weight, strict=True):
@@ -90,22 +92,23 @@ def _control(network: Network, projections: Projections, right: Array) -> Random
         tensor[order].to(network.device)
         for tensor in (projections.training.concept_logits, projections.training.label)
     )
-    problem = Problem.of(inputs, label, torch.ones_like(label))
+    counts = label.new_tensor(network.config.task.class_counts).clamp(min=1)
+    problem = Problem.of(inputs, label, restoring_weights(label, counts))
     solution = fit_sparse(problem, classes, sparsity) if sparsity else _fit_dense(problem, classes)
     weight, bias = (tensor.cpu() for tensor in problem.in_data_units(solution))
     scored = projections.scored
     predicted = torch.cat(
-        [(scored.concept_logits[rows] @ weight.T + bias).argmax(1) for rows in scored.chunks()]
+        [network.decide(scored.concept_logits[rows] @ weight.T + bias) for rows in scored.chunks()]
     )
     gains = right.astype(float) - (predicted == scored.label).numpy()
-    lead, margin = float(gains.mean()), 1.96 * float(gains.std()) / len(gains) ** 0.5
+    group = None if scored.group is None else scored.group.numpy()
     return RandomControl(
         accuracy=float((predicted == scored.label).double().mean()),
         directions=weight.shape[1],
         effective_concepts=effective_concepts(solution[:, :-1]),
         samples=len(label),
-        lead=lead,
-        lead_interval=(lead - margin, lead + margin),
+        lead=float(gains.mean()),
+        lead_interval=mean_interval(gains, np.ones(len(gains)), group, (-1, 1)),
     )
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from conceptry.trainer.evaluation.bayes import BayesControl
 from conceptry.trainer.evaluation.encoded import EncodedSplit
 from conceptry.trainer.evaluation.reference import Reference
 from conceptry.trainer.evaluation.results import Curves
@@ -77,8 +79,8 @@ class Corrector:
         lows = torch.where(binary, 0.0, self.values - half)
         highs = torch.where(binary, 1.0, self.values + half)
         weights = torch.where(binary, self.values, 0.5)
-        present = self.uncorrected.softmax(1)
-        right = present.argmax(1) == self.label
+        present, decide = self.uncorrected.softmax(1), self.network.decide
+        right = decide(self.uncorrected) == self.label
         causal, changed, gain, expected = [], [], [], torch.empty_like(self.values)
         columns, attributes = torch.arange(self.space.count, device=binary.device), self.task.attributes
         many = len(attributes) > MOST_CELLS // LEAST_SAMPLES and log.isEnabledFor(logging.INFO)
@@ -92,15 +94,16 @@ class Corrector:
                 else:
                     settings, true_setting = [lows, highs], (truth[:, 0] > 0.5).long()
                     chances = torch.stack([1 - weights[:, first], weights[:, first]], 1)
-                outcomes = torch.stack([self._logits(mask, values).softmax(1) for values in settings], 1)
-                likeliest = outcomes.take_along_dim(chances.argmax(1)[:, None, None], 1)
-                labels = outcomes.max(2).indices
+                logits = torch.stack([self._logits(mask, values) for values in settings], 1)
+                outcomes, labels = logits.softmax(2), decide(logits, mask[:, None])
+                expected_setting = chances.argmax(1, keepdim=True)
+                likeliest = outcomes.take_along_dim(expected_setting[:, :, None], 1)
                 causal.append(_distance(outcomes, likeliest).amax(1).double().mean())
-                changed.append((labels != likeliest.max(2).indices).any(1).double().mean())
+                changed.append((labels != labels.gather(1, expected_setting)).any(1).double().mean())
                 if binary[first] and truth.equal(truth.round()):
                     corrected = labels.gather(1, true_setting[:, None])[:, 0]
                 else:
-                    corrected = self._logits(mask, self.truth).max(1).indices
+                    corrected = decide(self._logits(mask, self.truth), mask)
                 rise = (corrected == self.label).double() - right.double()
                 gain.append((rise * self.known[:, first]).mean())
                 moved = (_distance(outcomes, present[:, None]) * chances).sum(1, keepdim=True)
@@ -125,9 +128,12 @@ class Corrector:
         """In random order, and in that of each (N, K) priority. `by_group` is None without groups."""
         names = [concept.group for concept in self.task.concepts]
         groups, singles = np.unique(names, return_inverse=True)[1].tolist(), self._attribute_of()
+        firsts = [attribute.columns[0] for attribute in self.task.attributes]
         priorities = {"random": torch.zeros_like(self.values), **priorities}
         return Curves(
             samples=len(self.label),
+            cells=len(self.label) * len(firsts),
+            correctable=int(self.known[:, firsts].sum()),
             singly=self._curves(singles, priorities),
             by_group=self._curves(groups, priorities) if len(set(groups)) < len(set(singles)) else None,
         )
@@ -150,7 +156,8 @@ class Corrector:
             masks = list(self._masks(members, priority.cpu(), counts[1:-1]))
             curves[policy] = [uncorrected, *map(self._corrected_accuracy, masks), all_corrected]
             if policy == "random":
-                curves["bayes_control"] = [uncorrected, *map(self._bayes_control, [*masks, self.known])]
+                controlled = (self._control.accuracy(mask.cpu()) for mask in [*masks, self.known])
+                curves["bayes_control"] = [uncorrected, *controlled]
         if masks := self._learned_masks(members.to(self.known.device), counts[1:-1]):
             curves["learned"] = [uncorrected, *map(self._corrected_accuracy, masks), all_corrected]
         return curves
@@ -184,16 +191,16 @@ class Corrector:
         places = torch.from_numpy(order.argsort(1))[:, members].to(self.known.device)
         return ((places < count) & self.known for count in counts)
 
-    def _bayes_control(self, mask: Tensor) -> float:
-        """Corrections never reach the model: they weigh its own answer by what training counts say."""
-        evidence = self.reference.evidence(self.drawn.concepts, mask.cpu())
-        return self._accuracy(self.uncorrected + evidence.to(self.uncorrected.device))
+    @cached_property
+    def _control(self) -> BayesControl:
+        logits, evidence = self.uncorrected.cpu(), self.reference.evidence
+        return BayesControl(self.task, evidence, self.drawn.annotations, logits, self.network.decide)
 
     def _corrected_accuracy(self, mask: Tensor) -> float:
-        return self._accuracy(self._logits(mask, self.truth))
+        return self._accuracy(self._logits(mask, self.truth), mask)
 
-    def _accuracy(self, logits: Tensor) -> float:
-        return int((logits.max(1).indices == self.label).sum()) / len(self.label)
+    def _accuracy(self, logits: Tensor, mask: Tensor | None = None) -> float:
+        return int((self.network.decide(logits, mask) == self.label).sum()) / len(self.label)
 
     def _logits(self, mask: Tensor, values: Tensor) -> Tensor:
         return self.network.predict(self.encoding, Intervention(mask, values)).label_logits

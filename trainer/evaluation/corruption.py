@@ -39,6 +39,5 @@ def corrupted_curves(
             noisy = torch.stack([salt_and_pepper(pixels, level, seed) for pixels, seed in samples])
             encodings.append([part.cpu() for part in network.encode(noisy.to(network.device))])
         logits, side = map(torch.cat, zip(*encodings, strict=True))
-        concepts, known, label, _ = encoded.annotations.take(rows)
-        corrector = Corrector(network, EncodedSplit(logits, side, concepts, known, label), reference)
+        corrector = Corrector(network, EncodedSplit(logits, side, *encoded.annotations.take(rows)), reference)
         return corrector.curves({"uncertainty": corrector.uncertainty()})

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -39,13 +39,14 @@ class EncodedSplit:
     concepts: Tensor  # (N, K) true values in the data's units
     known: Tensor  # (N, K) bool
     label: Tensor  # (N,)
+    group: Tensor | None = None  # (N,) equal for the samples of one person, if the data says
 
     def __len__(self) -> int:
         return len(self.label)
 
     @property
     def annotations(self) -> Annotations:
-        return Annotations(self.concepts, self.known, self.label)
+        return Annotations(self.concepts, self.known, self.label, self.group)
 
     def chunks(self) -> Iterator[slice]:
         return (slice(start, start + CHUNK_ROWS) for start in range(0, len(self), CHUNK_ROWS))
@@ -56,7 +57,7 @@ class EncodedSplit:
         return Encoding(self.concept_logits[concept_rows].to(device), self.side[side_rows].to(device))
 
     def take(self, rows: Tensor) -> "EncodedSplit":
-        return EncodedSplit(*(tensor[rows] for tensor in vars(self).values()))
+        return EncodedSplit(**{name: part[rows] for name, part in vars(self).items() if part is not None})
 
 
 @contextmanager
@@ -82,7 +83,10 @@ def encode_split(
     """Every rank encodes its share. Rank 0 gets the whole, and the others None."""
     require_same_inputs(network.config, shards.manifest, str(shards.location))
     with closing(evaluation_batches(shards.split(name), loader_options)) as batches:
-        return encode_batches(network, shards, len(shards.split(name)), batches, ranks, encode)
+        encoded = encode_batches(network, shards, len(shards.split(name)), batches, ranks, encode)
+    if encoded is None or (group := shards.split(name).group_numbers()) is None:
+        return encoded
+    return replace(encoded, group=torch.from_numpy(group))
 
 
 def encode_batches(

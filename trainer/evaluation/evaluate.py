@@ -39,7 +39,7 @@ from conceptry.utils.files import read_json, write_json
 from conceptry.utils.outputs import digest_of
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 3  # raise it when a measure changes, and stored audits are computed again where they can be
+FORMAT_VERSION = 4  # raise it when a measure changes, and stored audits are computed again where they can be
 BATCH_SIZE = 256
 
 
@@ -94,14 +94,16 @@ def audit_run(
     if ranks.is_main and not folder.finished:
         log.warning("The run in %s has not finished: these are its best weights so far.", folder.path)
     (shards, unseen), task = _scored(folder, split, data), network.config.task
-    if not _is_own(folder, shards.manifest.fingerprint):
+    if not (is_own := _is_own(folder, shards.manifest.fingerprint)):
         require_same_scale(network.config.pixel_scale, shards)
         require_same_scoring(task, shards)
     elif extras.rename:
         raise UserError("--rename is for other shards than the run's own. Name them with --data.")
     shards = renamed(shards, task, extras.rename)
     lacking, spare = Alignment.between(shards, task).unmatched(shards, task)
-    values = {name: subgroup_values(shards.split(split), name) for name in extras.by}
+    earlier = [stored for stored in earlier if _is_of(stored, split, shards, extras.rename)]
+    outdated = [name for old in earlier if old.format_version < FORMAT_VERSION for name in old.subgroups]
+    values = {name: subgroup_values(shards.split(split), name) for name in [*outdated, *extras.by]}
     images = image_split(shards, split) if extras.corrupt else None
     workers = ranks.loader_workers(None, images=network.backbone is not None)
     options = LoaderOptions(
@@ -116,11 +118,8 @@ def audit_run(
     if (encoded := encode_split(network, shards, split, options, ranks)) is None:
         return None
     if split != "train" and "train" in shards.splits:
-        reference = Reference(
-            task,
-            training_annotations(renamed(_in_runs_fold(folder, data), task, extras.rename), task),
-            "train",
-        )
+        training = training_annotations(renamed(_in_runs_fold(folder, data), task, extras.rename), task)
+        reference = Reference(task, training, "train" if is_own else "other data's train")
     else:
         reference = own_reference(task, encoded)
     predictions = predict_split(network, encoded, reference)
@@ -136,6 +135,7 @@ def audit_run(
         ),
     )
     result.left_out, result.training_images_known = unseen.left_out, unseen.certain
+    result.chose_weights = is_own and split == "val" and folder.config().train.validation_chooses
     result.data.seen_in_training = unseen.left_out if unseen.certain else None
     result.data.renamed = dict(extras.rename)
     result.data.lacking_concepts, result.data.spare_concepts = lacking, spare
@@ -158,20 +158,18 @@ def _described(shards: ShardSet) -> AuditedData:
     return scored
 
 
+def _is_of(stored: RunAudit, split: str, shards: ShardSet, rename: Mapping[str, str]) -> bool:
+    scored = (stored.split, stored.data.fingerprint, stored.data.renamed)
+    return scored == (split, shards.manifest.fingerprint, dict(rename))
+
+
 def _with_earlier_extras(result: RunAudit, earlier: Sequence[RunAudit]) -> RunAudit:
     """So that a report shows all that was ever asked of these weights."""
     merged = result.model_copy()
     for old in earlier:
-        if (old.split, old.data.fingerprint, old.data.renamed, old.samples) == (
-            result.split,
-            result.data.fingerprint,
-            result.data.renamed,
-            result.samples,
-        ):
-            merged.subgroups, merged.corrupted = (
-                old.subgroups | result.subgroups,
-                old.corrupted | result.corrupted,
-            )
+        if old.samples == result.samples:
+            merged.subgroups = old.subgroups | result.subgroups
+            merged.corrupted = old.corrupted | result.corrupted
             if old.concept_leakage and old.concept_leakage["ois"] is not None:
                 merged.concept_leakage = old.concept_leakage
     return merged

@@ -22,12 +22,23 @@ def standardizer(values: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda rows: (rows - mean) * scale
 
 
+def restoring_weights(label: Tensor, class_counts: Tensor) -> Tensor:
+    """(N,) with a mean of 1, which give each class of a stratified draw its share of the counts."""
+    weights = class_counts[label] / label.bincount()[label]
+    return weights / weights.mean()
+
+
+def held_out(count: int) -> int:
+    """How many rows, from the first, decide when `fit_network` stops."""
+    return max(1, int(HELD_OUT * count))
+
+
 def fit_network(inputs: Tensor, start: Tensor, loss: Loss) -> nn.Module:
     """A network whose outputs begin at `start`, stopped where the loss on a held-out fifth is least.
 
     The rows must be in random order, and at least two.
     """
-    held = torch.arange(max(1, int(HELD_OUT * len(inputs))))
+    held = torch.arange(held_out(len(inputs)))
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         network = mlp(inputs.shape[1], HIDDEN_UNITS, len(start))

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from conceptry.trainer.metrics.table import CONDITIONS, Figures
+from conceptry.trainer.metrics.statistics import Array, unpacked
+from conceptry.trainer.metrics.table import METRICS, Figures
 
 
 class Verdict(BaseModel):
@@ -13,8 +14,11 @@ class Verdict(BaseModel):
     kind: Literal["uses", "partly_bypasses", "bypasses", "hides", "chance", "undecided"]
     sentence: str
     rests_on: str | None = None  # `wrong_concepts`, or where that is undefined `random_concepts`
-    kept: float | None = None  # the share of the model's success that survives those concepts
+    kept: float | None = None  # the share of the model's skill that survives those concepts
     kept_interval: tuple[float, float] | None = None
+    beats_majority: bool | None = None  # whether its accuracy is clearly above that of the commonest class
+    poor_threshold: bool = False  # whether its answers hide much of the skill that its ranking has
+    caveat: str | None = None  # those two in words, with which `sentence` ends
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -40,7 +44,11 @@ class Scores(WithFigures):
     """Figures of `METRICS`."""
 
     samples: int
-    baselines: dict[str, float | None]  # of always answering from the training split's rates
+    baselines: dict[str, float | None]  # the best that one answer for all these samples scores
+    groups: int | None = None  # such as patients, if the shards have them
+    counts: dict[str, int] = {}  # by metric, the samples behind it
+    chose_weights: bool = False  # whether this is the validation split that chose the model's weights
+    gaps: str | None = None  # a sentence, if the missing cells predict the label
     verdict: Verdict | None = None
     labelled_by: str | None = None  # the model that labelled the concepts which this one learnt
     positive_class: str | None = None  # of two: the one that sensitivity, AUPRC and the threshold are about
@@ -62,8 +70,14 @@ class Scores(WithFigures):
             )
         return " ".join(sentences) or None
 
+    @property
+    def remarks(self) -> list[str]:
+        """All that a reader must know of this split before trusting its scores."""
+        chosen = self.chose_weights and "Validation chose the weights, so its scores flatter the model."
+        return [sentence for sentence in (chosen, self.overlap_sentence, self.gaps) if sentence]
+
     def baseline(self, name: str) -> float | None:
-        return self.baselines.get("task_accuracy" if name in CONDITIONS else name)
+        return self.baselines.get(name)
 
 
 class Leakage(WithFigures):
@@ -80,6 +94,7 @@ class ConceptScores(WithFigures):
     group: str
     kind: str
     known: int
+    positives: int | None = None  # of the known samples, those that have it, or a grade of it above 0
 
 
 class ConceptLeakage(WithFigures):
@@ -102,6 +117,8 @@ class Subgroup(WithFigures):
     value: str
     samples: int
     interval: tuple[float, float]  # of its task accuracy
+    intervals: dict[str, tuple[float, float]] = {}  # by metric; of every one, if it is ranked
+    ranked: bool = False  # whether it is large enough to be compared with the others
     individuals: int | None = None  # how many groups of the shards, such as patients, it holds
     roc: list[tuple[float, float]] | None = None  # as an audit's
 
@@ -110,7 +127,16 @@ class Subgroups(BaseModel):
     """The scores for each value of one column or concept."""
 
     groups: list[Subgroup]
-    worst: str  # the value with the lowest task accuracy
+    ranked_by: str = "task_accuracy"
+    worst: str | None  # the ranked value with the lowest such score; None unless two are ranked
+
+    @property
+    def sentence(self) -> str:
+        score = METRICS[self.ranked_by].meaning
+        if self.worst is None:
+            return f"No group is called worst: fewer than two have enough samples to compare by {score}."
+        (worst,) = (group for group in self.groups if group.value == self.worst)
+        return f"The worst group by {score} is {worst.value}, at {worst[self.ranked_by]:.3f}."
 
 
 class ConceptClassifier(BaseModel):
@@ -119,6 +145,7 @@ class ConceptClassifier(BaseModel):
     accuracy: float
     fitted_on: str | None  # None if that is unknown
     samples: int | None  # that it was fitted on
+    scored: int | None = None  # the samples behind `accuracy`
 
     @property
     def title(self) -> str:
@@ -174,6 +201,8 @@ class Curves(BaseModel):
     """Under `shares` the shares corrected, and under each policy and `bayes_control` the accuracies there."""
 
     samples: int
+    cells: int | None = None  # samples times concepts
+    correctable: int | None = None  # the cells with an annotation, which are all that a share of 1 corrects
     singly: dict[str, list[float]]
     by_group: dict[str, list[float]] | None
 
@@ -193,8 +222,8 @@ class Cost(BaseModel):
 class Audit(Scores):
     """All that `conceptry evaluate` measures. `subgroups` and `corrupted` are measured only on request."""
 
-    intervals: dict[str, tuple[float, float]]  # by condition
-    chance: dict[str, float]
+    intervals: dict[str, tuple[float, float]]  # by metric; a group of samples counts once
+    chance: dict[str, float]  # by condition
     side_width: int
     leakage: Leakage | None
     curves: Curves
@@ -206,9 +235,16 @@ class Audit(Scores):
     classes: list[ClassScores]
     effect_samples: int | None  # behind each concept's effects and gain
     right_answers: dict[str, str]  # by condition, a bit for each sample in base64, to pair two runs
+    group_starts: str | None = None  # the samples of those bits go group by group, and this marks each first
     roc: list[tuple[float, float]] | None = None  # of two classes: (1 - specificity, sensitivity)
     subgroups: dict[str, Subgroups] = {}  # by column
     corrupted: dict[str, Curves] = {}  # by level
+
+    def group_numbers(self) -> Array | None:
+        """For each bit of `right_answers`, its sample's group, from 0."""
+        if self.group_starts is None:
+            return None
+        return unpacked(self.group_starts, self.samples).cumsum(dtype=int) - 1
 
 
 class AuditedData(BaseModel):

@@ -1,27 +1,24 @@
 """Headline figures: accuracy, AUROC and F1 beside trivial baselines, four interventions, and the verdict."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from conceptry.trainer.evaluation.baselines import baselines
 from conceptry.trainer.evaluation.encoded import EncodedSplit, allocate, evaluating
-from conceptry.trainer.evaluation.reference import MOST_SAMPLES, Reference, concept_bound
+from conceptry.trainer.evaluation.reference import Reference, telling_gaps
 from conceptry.trainer.evaluation.results import Scores
+from conceptry.trainer.evaluation.swaps import draw_donors, levelling_offsets, pool_of
 from conceptry.trainer.evaluation.verdict import judge
-from conceptry.trainer.metrics.concepts import ConceptColumn, columns
-from conceptry.trainer.metrics.statistics import Array, derangement, seeded_order, seeded_rows
-from conceptry.trainer.metrics.table import CONDITIONS, NO_ANSWER, Predictions, measure
+from conceptry.trainer.metrics.concepts import columns
+from conceptry.trainer.metrics.statistics import Array, derangement, seeded_order
+from conceptry.trainer.metrics.table import METRICS, NO_ANSWER, Figures, Predictions, Swap, measure
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.contract import Intervention
 from conceptry.trainer.parts.task import Task
-
-MOST_DONORS = 2000
-RULED_OUT = 0.1  # concepts rule a class out if they leave it at most this share of its prior probability
 
 
 def score(network: Network, encoded: EncodedSplit, reference: Reference | None = None) -> Scores:
@@ -30,8 +27,13 @@ def score(network: Network, encoded: EncodedSplit, reference: Reference | None =
     return summarise(network.config.task, encoded, predict_split(network, encoded, reference), reference)
 
 
+def validation_figures(network: Network, encoded: EncodedSplit, reference: Reference) -> Figures:
+    """Without the baselines and the verdict, which nobody reads during training."""
+    return measure(predict_split(network, encoded, reference))
+
+
 def own_reference(task: Task, encoded: EncodedSplit) -> Reference:
-    return Reference(task, encoded.annotations.take(seeded_order(len(encoded))[:MOST_SAMPLES]), "same split")
+    return Reference(task, encoded.annotations.take(seeded_order(len(encoded))), "same split")
 
 
 def predict_split(network: Network, encoded: EncodedSplit, reference: Reference) -> Predictions:
@@ -47,77 +49,59 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
             values[rows], ranking[rows] = space.values(marginals), space.comparable(marginals)
             known = encoded.known[rows].to(device)
             if (listed := model.in_book(encoded.concepts[rows].to(device), known)) is not None:
-                in_book.append(listed[known.any(1)].cpu().numpy())
+                in_book.append(listed.to(torch.int8).where(known.any(1), NO_ANSWER).cpu().numpy())
+        unchanged, pool = np.concatenate(decided), pool_of(encoded.label)
+        offsets = levelling_offsets(log_probabilities, encoded.label, unchanged, pool)
 
         def answers(concepts_of: Tensor, side_of: Tensor, *, corrected: bool = False) -> Array:
-            chunks = _label_logits(network, encoded, concepts_of, side_of, corrected=corrected)
-            return np.concatenate([network.decide(logits).numpy() for _, logits in chunks])
+            """(2, N): the model's own, and those that the verdict reads."""
+            parts = []
+            for rows, logits in _label_logits(network, encoded, concepts_of, side_of, corrected=corrected):
+                said = network.decide(logits, encoded.known[rows] if corrected else None)
+                parts.append(torch.stack([said, said if offsets is None else (logits + offsets).argmax(1)]))
+            return torch.cat(parts, 1).numpy()
 
-        predicted = {"task_accuracy": np.concatenate(decided)}
-        predicted["true_concepts"] = answers(unswapped, unswapped, corrected=True)
-        donors = wrong_donors(encoded, values, reference)
-        if (donors != NO_ANSWER).any():
-            predicted["wrong_concepts"] = np.where(donors == NO_ANSWER, NO_ANSWER, answers(donors, unswapped))
+        predicted = {"task_accuracy": unchanged}
+        levelled = alone = corrected = unchanged if offsets is None else answers(unswapped, unswapped)[1]
+        if encoded.known.any():
+            predicted["true_concepts"], corrected = answers(unswapped, unswapped, corrected=True)
+        if not (complete := encoded.known.numpy().all(1)).all() and complete.any():
+            predicted["true_concepts_complete"] = np.where(complete, predicted["true_concepts"], NO_ANSWER)
+        donors = draw_donors(encoded, pool, values, reference)
+        wrong, with_donor = answers(donors.rows, unswapped)
+        if donors.ruling_out.any():
+            predicted["wrong_concepts"] = np.where(donors.ruling_out, wrong, NO_ANSWER)
         if count > 1:
-            predicted["random_concepts"] = answers(derangement(count), unswapped)
+            predicted["random_concepts"] = answers(derangement(count), unswapped)[0]
             if encoded.side.shape[1]:
-                predicted["random_residual"] = answers(unswapped, derangement(count))
-    concepts = partial(columns, task, values, ranking, encoded.concepts, encoded.known)
-    covered = np.concatenate(in_book) if in_book else None
+                predicted["random_residual"], alone = answers(unswapped, derangement(count))
     return Predictions(
         encoded.label.numpy(),
         log_probabilities.numpy(),
         predicted,
-        concepts,
-        covered,
+        partial(columns, task, values, ranking, encoded.concepts, encoded.known),
+        np.concatenate(in_book) if in_book else None,
         ordered=task.ordered,
         positive=task.positive,
         threshold=None if task.positive is None else network.config.threshold or 0.5,
+        group=None if encoded.group is None else encoded.group.numpy(),
+        swap=Swap(levelled, with_donor, levelled[donors.rows.numpy()], alone, corrected, offsets is not None),
     )
-
-
-def wrong_donors(encoded: EncodedSplit, values: Tensor, reference: Reference) -> Tensor:
-    """For each sample, one of another class whose concepts, both true and as predicted, rule its label out.
-
-    A donor with no known concept is judged by its predicted ones alone.
-    """
-    pool, space = seeded_rows(len(encoded), MOST_DONORS), reference.space
-    predicted, known = space.to_data(space.rounded(space.from_data(values[pool]))), encoded.known[pool]
-    predicted = predicted.round().where(space.graded, predicted)
-    chances = reference.probabilities(predicted, torch.ones_like(known))
-    chances = chances.maximum(reference.probabilities(encoded.concepts[pool], known) * known.any(1)[:, None])
-    fit = (chances <= RULED_OUT * reference.prior).scatter_(1, encoded.label[pool, None], False).T
-    counts, label = fit.sum(1), encoded.label
-    draws = torch.from_numpy(np.random.RandomState(2).randint(2**31, size=len(label)))
-    places = (counts.cumsum(0) - counts)[label] + draws % counts[label].clamp(min=1)
-    listed = functional.pad(pool[fit.nonzero()[:, 1]], (0, 1))
-    return listed[places].where(counts[label] > 0, NO_ANSWER)
 
 
 def summarise(task: Task, encoded: EncodedSplit, predictions: Predictions, reference: Reference) -> Scores:
-    label = predictions.label
-    counts = np.array(task.class_counts) + 1.0  # a class that training lacks keeps a finite loss
-    counts -= np.arange(len(counts)) * 1e-9  # equal classes get an order
-    trivial = replace(
-        predictions,
-        log_probabilities=np.broadcast_to(
-            np.log(counts / counts.sum())[:, None], predictions.log_probabilities.shape
-        ),
-        predicted={"task_accuracy": np.full_like(label, counts.argmax())},
-        concepts=lambda: map(ConceptColumn.trivial, predictions.concepts()),
-        in_book=None,
-        threshold=None,
-    )
-    baselines = {name: value for name, value in measure(trivial).items() if name not in CONDITIONS[1:]}
-    annotations = encoded.annotations
-    verdict = judge(predictions, concept_bound(annotations), lambda: reference.accuracy(annotations))
+    figures, gaps = measure(predictions), telling_gaps(encoded.annotations)
+    scored = (metric for name, metric in METRICS.items() if figures[name] is not None and metric.direction)
     return Scores(
-        samples=len(label),
-        baselines=baselines,
-        verdict=verdict,
+        samples=len(encoded),
+        groups=None if encoded.group is None else len(encoded.group.unique()),
+        counts={metric.name: metric.samples(predictions) for metric in scored},
+        baselines=baselines(predictions, figures),
+        verdict=judge(predictions, figures, encoded.annotations, reference),
+        gaps=gaps and gaps.statement,
         labelled_by=task.labelled_by,
         positive_class=None if task.positive is None else task.classes[task.positive],
-        **measure(predictions),
+        **figures,
     )
 
 

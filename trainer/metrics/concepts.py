@@ -25,7 +25,6 @@ class ConceptColumn:
     ranking: Array  # logits, which still order the samples where probabilities have rounded to 0 or 1
     truth: Array
     known: Array
-    training_mean: Array
 
     @cached_property
     def judged(self) -> Array:
@@ -75,10 +74,25 @@ class ConceptColumn:
     def mean(self) -> float:
         return ratio(self.truth[self.known].sum(dtype=float), self.known.sum())
 
-    def trivial(self) -> "ConceptColumn":
-        """The same cells, always answered with the training split's mean."""
-        constant = np.full_like(self.values, self.training_mean)
+    def positives(self) -> int | None:
+        """The samples that have the concept, or a grade of it above 0."""
+        if self.kind not in ("binary", "graded"):
+            return None
+        return int(np.count_nonzero(self.known & (self.truth > (0.5 if self.kind == "binary" else 0))))
+
+    def questions(self) -> Iterator[tuple[Array, Array, Array]]:
+        """Over the judged samples, for each value that is there or not: ranking, prediction and truth."""
+        yield self.ranking[self.judged], self.values[self.judged] > 0.5, self.truth[self.judged] > 0.5
+
+    def always(self, value: Array | float) -> "ConceptColumn":
+        """The same cells, all given one answer."""
+        constant = np.full_like(self.values, value)
         return replace(self, values=constant, ranking=constant)
+
+    def trivial(self) -> "ConceptColumn":
+        """The same cells, all given their commonest value; or their mean, if none is right or wrong."""
+        values, counts = np.unique(self.truth[self.judged].round(), return_counts=True)
+        return self.always(values[counts.argmax()] if len(values) else self.mean())
 
 
 class CategoricalColumn(ConceptColumn):
@@ -93,10 +107,7 @@ class CategoricalColumn(ConceptColumn):
         return self.known & (self.values.argmax(1) != self.truth.argmax(1))
 
     def auroc(self) -> float:
-        true = self.truth[self.known].argmax(1)
-        return nanmean(
-            auroc(scores, true == value) for value, scores in enumerate(self.ranking[self.known].T)
-        )
+        return nanmean(auroc(scores, true) for scores, _, true in self.questions())
 
     def f1(self) -> float:
         predicted, true = (array[self.known].argmax(1) for array in (self.values, self.truth))
@@ -113,18 +124,27 @@ class CategoricalColumn(ConceptColumn):
     def mean(self) -> float:
         return math.nan
 
+    def questions(self) -> Iterator[tuple[Array, Array, Array]]:
+        predicted, true = (array[self.known].argmax(1) for array in (self.values, self.truth))
+        for value, scores in enumerate(self.ranking[self.known].T):
+            yield scores, predicted == value, true == value
+
+    def trivial(self) -> ConceptColumn:
+        counts = np.bincount(self.truth[self.known].argmax(1), minlength=self.truth.shape[1])
+        return self.always(np.arange(len(counts)) == counts.argmax())
+
 
 def columns(
     task: Task, values: Tensor, ranking: Tensor, truth: Tensor, known: Tensor
 ) -> Iterator[ConceptColumn]:
     """From (N, K) tensors, one concept at a time, so that no temporary is as large as they are."""
-    arrays, means = [tensor.numpy() for tensor in (values, ranking, truth)], np.array(task.concept_mean)
+    arrays = [tensor.numpy() for tensor in (values, ranking, truth)]
     for attribute in task.attributes:
         place = attribute.columns if attribute.values else attribute.columns[0]
         predicted, ranked, true = (np.ascontiguousarray(array[:, place]) for array in arrays)
         given: Any = known.numpy()[:, attribute.columns].all(1)
         column_type = CategoricalColumn if attribute.values else ConceptColumn
-        yield column_type(attribute.kind, predicted, ranked, true, given, means[place])
+        yield column_type(attribute.kind, predicted, ranked, true, given)
 
 
 class ConceptCounts:
@@ -136,7 +156,7 @@ class ConceptCounts:
         self.f1s: list[float] = []
         self.macro_f1s: list[float] = []
         self.has_categorical = False
-        self.squared_error, self.measured = 0.0, 0
+        self.squared_error, self.measured = np.zeros(samples), np.zeros(samples, np.int64)
         for column in concepts:
             self.judged += column.judged
             self.wrong += column.wrong
@@ -144,6 +164,6 @@ class ConceptCounts:
             self.f1s.append(column.f1())
             self.macro_f1s.append(column.macro_f1())
             self.has_categorical |= column.kind == "categorical"
-            errors = column.squared_errors()
-            self.squared_error += errors.sum()
-            self.measured += len(errors)
+            if len(errors := column.squared_errors()):
+                self.squared_error[column.known] += errors
+                self.measured += column.known

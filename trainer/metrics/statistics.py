@@ -18,7 +18,6 @@ from torch import Tensor
 Array = NDArray[Any]
 Key = TypeVar("Key")
 CALIBRATION_BINS = 10
-RESAMPLES = 10_000
 
 
 def auroc(scores: Array, positive: Array) -> float:
@@ -53,21 +52,6 @@ def calibration_error(probabilities: Array, truth: Array) -> float:
     return ratio(np.abs(np.bincount(bins, weights=probabilities - truth)).sum(), len(truth))
 
 
-def bootstrap_interval(right: Array) -> tuple[float, float]:
-    """The 95% percentile interval of an accuracy. A resample's count of right answers is binomial."""
-    counts = np.random.RandomState(0).binomial(len(right), right.mean(), RESAMPLES)
-    return tuple((np.quantile(counts, [0.025, 0.975]) / len(right)).tolist())
-
-
-def wilson_interval(hits: int, count: int) -> tuple[float, float]:
-    """A share's 95% interval. Unlike the bootstrap's, it keeps a width where few samples all agree."""
-    from scipy.stats import binomtest  # takes a second, which `predict` and most ranks need not spend
-
-    # The interval does not depend on `p`. The observed share spares SciPy its search for a p-value.
-    low, high = binomtest(hits, count, p=hits / count).proportion_ci(method="wilson")
-    return float(low), float(high)
-
-
 def ratio(numerator: Any, denominator: Any) -> float:
     return float(numerator) / float(denominator) if denominator else math.nan
 
@@ -91,6 +75,14 @@ def seeded_order(count: int, seed: int = 0) -> Tensor:
 def seeded_rows(count: int, limit: int) -> Tensor:
     """At most `limit` rows of a split, the same for every model; a smaller draw lies inside a larger one."""
     return seeded_order(count, seed=1)[:limit]
+
+
+def halves(count: int, group: Tensor | None) -> Tensor:
+    """(count,) True for a seeded half of the groups; or of the samples, if there are no two groups."""
+    numbers = torch.arange(count)
+    if group is not None and len(group.unique()) > 1:
+        numbers = group.unique(return_inverse=True)[1]
+    return (seeded_order(len(numbers.unique())) % 2 == 0)[numbers]
 
 
 def derangement(count: int, seed: int = 0) -> Tensor:

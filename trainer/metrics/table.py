@@ -5,10 +5,10 @@ new headline metric is one entry and one function.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,18 @@ from conceptry.trainer.metrics.statistics import Array, auroc, defined, macro_f1
 
 NO_ANSWER = -1
 Figures = Mapping[str, float | None]  # by a metric's name; None where it is undefined
+Terms = tuple[Array, Array]  # what each sample adds to a mean's numerator, and to its denominator
+
+
+class Swap(NamedTuple):
+    """The (N,) answers that the verdict compares. Each sample has a donor of another class."""
+
+    unchanged: Array
+    with_donor: Array  # from the donor's concepts and the sample's own side channel
+    of_donor: Array  # from the donor's concepts and the donor's side channel
+    concepts_alone: Array  # beside a random sample's side channel
+    corrected: Array
+    levelled: bool  # whether the logits were shifted first, because the model leans too far to some classes
 
 
 @dataclass(frozen=True)
@@ -27,13 +39,34 @@ class Predictions:
     label: Array  # (N,)
     log_probabilities: Array  # (classes, N)
     # (N,) labels under each of `CONDITIONS`, with NO_ANSWER where a sample has no donor. One is absent if
-    # no sample has, or if there is no side channel to swap.
+    # no sample has, or if there is no side channel to swap. Where concepts are missing, there is also
+    # `true_concepts_complete`, with an answer for the samples that lack none.
     predicted: Mapping[str, Array]
     concepts: Callable[[], Iterable[ConceptColumn]]  # one at a time, so that none is kept
-    in_book: Array | None = None  # (N,) whether a sample's true concepts are a vector of the model's book
+    # (N,) whether a sample's true concepts are a vector of the model's book; NO_ANSWER if none is known.
+    in_book: Array | None = None
     ordered: bool = False  # whether the classes are
     positive: int | None = None  # the positive one of two classes
     threshold: float | None = None  # on its probability, by which `predicted` was decided
+    group: Array | None = None  # (N,) equal for the samples of one person, if the data says
+    swap: Swap | None = None
+
+    def take(self, rows: Array | slice) -> "Predictions":
+        def concepts() -> Iterator[ConceptColumn]:
+            for column in self.concepts():
+                arrays = ("values", "ranking", "truth", "known")
+                yield replace(column, **{name: getattr(column, name)[rows] for name in arrays})
+
+        return replace(
+            self,
+            label=self.label[rows],
+            log_probabilities=self.log_probabilities[:, rows],
+            predicted={name: labels[rows] for name, labels in self.predicted.items()},
+            concepts=concepts,
+            in_book=None if self.in_book is None else self.in_book[rows],
+            group=None if self.group is None else self.group[rows],
+            swap=None,
+        )
 
     def answers(self, condition: str) -> tuple[Array, Array]:
         """The predicted and the true labels of the samples that have an answer."""
@@ -45,6 +78,14 @@ class Predictions:
         assert self.positive is not None
         log_odds = self.log_probabilities[self.positive] - self.log_probabilities[1 - self.positive]
         return log_odds, self.label == self.positive
+
+    def rankings(self) -> Iterator[tuple[Array, Array]]:
+        """For each class: scores that order the samples, and which of them have it. Of two classes the
+        log-odds serve for both, since a probability near 1 rounds to it."""
+        rows = self.log_probabilities
+        if len(rows) == 2:
+            return iter([(rows[1] - rows[0], self.label == 1)])
+        return ((scores, self.label == label) for label, scores in enumerate(rows))
 
     def roc(self) -> list[tuple[float, float]] | None:
         return None if self.positive is None else roc_points(*self.ranked())
@@ -65,16 +106,50 @@ class Metric:
     compute: Callable[[Predictions], float]  # NaN where it is undefined
     format: str = ".3f"
     in_report: bool = True
+    limits: tuple[float, float] = (0, 1)  # of its values, and so of its interval
+    counted: Callable[[Predictions], Array] | None = None  # for each sample, unless all or a `Mean` says
+
+    def samples(self, predictions: Predictions) -> int:
+        """How many are behind the figure."""
+        if isinstance(self.compute, Mean) and (terms := self.compute.terms(predictions)):
+            return int(np.count_nonzero(terms[1]))
+        return int(np.count_nonzero(self.counted(predictions))) if self.counted else len(predictions.label)
 
 
-def _accuracy(condition: str) -> Callable[[Predictions], float]:
-    def compute(predictions: Predictions) -> float:
-        if condition not in predictions.predicted:
-            return math.nan
-        predicted, true = predictions.answers(condition)
-        return float(np.mean(predicted == true))
+@dataclass(frozen=True)
+class Mean:
+    """Computes a metric that is a mean over samples or cells. `terms` is None where it does not apply."""
 
-    return compute
+    terms: Callable[[Predictions], Terms | None]
+
+    def __call__(self, predictions: Predictions) -> float:
+        terms = self.terms(predictions)
+        return math.nan if terms is None else ratio(*(part.sum(dtype=float) for part in terms))
+
+
+def _of_each(values: Array) -> Terms:
+    return values, np.ones(len(values))
+
+
+def _accuracy(condition: str) -> Mean:
+    def terms(predictions: Predictions) -> Terms | None:
+        predicted = predictions.predicted.get(condition)
+        return None if predicted is None else (predicted == predictions.label, predicted != NO_ANSWER)
+
+    return Mean(terms)
+
+
+def _gain(condition: str) -> Mean:
+    """The accuracy under a condition, less the plain one of the same samples."""
+
+    def terms(predictions: Predictions) -> Terms | None:
+        if (corrected := _accuracy(condition).terms(predictions)) is None:
+            return None
+        right, answered = corrected
+        before = answered & (predictions.predicted["task_accuracy"] == predictions.label)
+        return right.astype(float) - before, answered
+
+    return Mean(terms)
 
 
 def _balanced_accuracy(predictions: Predictions) -> float:
@@ -82,18 +157,18 @@ def _balanced_accuracy(predictions: Predictions) -> float:
     return nanmean(recalls(predictions.predicted["task_accuracy"], predictions.label, classes))
 
 
-def _top5_accuracy(predictions: Predictions) -> float:
+@Mean
+def _top5_accuracy(predictions: Predictions) -> Terms | None:
     """Ties count against the true class."""
     if len(predictions.log_probabilities) <= 5:
-        return math.nan
+        return None
     of_true_class = predictions.log_probabilities[predictions.label, np.arange(len(predictions.label))]
     rank = sum(~(row < of_true_class) for row in predictions.log_probabilities)
-    return float(np.mean(rank <= 5))
+    return _of_each(np.asarray(rank) <= 5)
 
 
 def _task_auroc(predictions: Predictions) -> float:
-    by_class = enumerate(predictions.log_probabilities)
-    return nanmean(auroc(scores, predictions.label == label) for label, scores in by_class)
+    return nanmean(auroc(*ranking) for ranking in predictions.rankings())
 
 
 def _task_f1(predictions: Predictions) -> float:
@@ -101,16 +176,18 @@ def _task_f1(predictions: Predictions) -> float:
     return macro_f1(predictions.predicted["task_accuracy"], predictions.label, classes)
 
 
-def _task_loss(predictions: Predictions) -> float:
+@Mean
+def _task_loss(predictions: Predictions) -> Terms:
     of_true_class = predictions.log_probabilities[predictions.label, np.arange(len(predictions.label))]
-    return -of_true_class.mean(dtype=np.float64)
+    return _of_each(-of_true_class.astype(float))
 
 
-def _task_mae(predictions: Predictions) -> float:
+@Mean
+def _task_mae(predictions: Predictions) -> Terms | None:
     """In steps from one class to the next."""
     if not predictions.ordered:
-        return math.nan
-    return float(np.abs(predictions.predicted["task_accuracy"] - predictions.label).mean())
+        return None
+    return _of_each(np.abs(predictions.predicted["task_accuracy"] - predictions.label))
 
 
 def _task_kappa(predictions: Predictions) -> float:
@@ -123,23 +200,28 @@ def _task_auprc(predictions: Predictions) -> float:
     return math.nan if predictions.positive is None else average_precision(*predictions.ranked())
 
 
-def _recall(*, of_positive: bool) -> Callable[[Predictions], float]:
-    def compute(predictions: Predictions) -> float:
-        if (positive := predictions.positive) is None:
-            return math.nan
-        by_class = recalls(predictions.predicted["task_accuracy"], predictions.label, 2)
-        return float(by_class[positive if of_positive else 1 - positive])
+def _recall(*, of_positive: bool) -> Mean:
+    def terms(predictions: Predictions) -> Terms | None:
+        if predictions.positive is None:
+            return None
+        of_class = (predictions.label == predictions.positive) == of_positive
+        return of_class & (predictions.predicted["task_accuracy"] == predictions.label), of_class
 
-    return compute
+    return Mean(terms)
 
 
 def _threshold(predictions: Predictions) -> float:
     return predictions.threshold or math.nan
 
 
-def _concept_accuracy(predictions: Predictions) -> float:
-    judged, wrong = predictions.concept_counts.judged.sum(), predictions.concept_counts.wrong.sum()
-    return ratio(judged - wrong, judged)
+@Mean
+def _concept_accuracy(predictions: Predictions) -> Terms:
+    counts = predictions.concept_counts
+    return counts.judged - counts.wrong, counts.judged
+
+
+def _judged(predictions: Predictions) -> Array:
+    return predictions.concept_counts.judged
 
 
 def _concept_auroc(predictions: Predictions) -> float:
@@ -155,20 +237,27 @@ def _attribute_f1(predictions: Predictions) -> float:
     return nanmean(counts.macro_f1s) if counts.has_categorical else math.nan
 
 
-def _book_coverage(predictions: Predictions) -> float:
+@Mean
+def _book_coverage(predictions: Predictions) -> Terms | None:
     in_book = predictions.in_book
-    return math.nan if in_book is None else ratio(in_book.sum(), len(in_book))
+    return None if in_book is None else (in_book == 1, in_book != NO_ANSWER)
 
 
 def _concept_rmse(predictions: Predictions) -> float:
-    return ratio(predictions.concept_counts.squared_error, predictions.concept_counts.measured) ** 0.5
+    return ratio(predictions.concept_counts.squared_error.sum(), _measured(predictions).sum()) ** 0.5
 
 
-def _all_concepts_right(predictions: Predictions) -> float:
-    flawless = predictions.concept_counts.wrong[predictions.concept_counts.judged > 0] == 0
-    return ratio(flawless.sum(), len(flawless))
+def _measured(predictions: Predictions) -> Array:
+    return predictions.concept_counts.measured
 
 
+@Mean
+def _all_concepts_right(predictions: Predictions) -> Terms:
+    judged = _judged(predictions) > 0
+    return judged & (predictions.concept_counts.wrong == 0), judged
+
+
+_SIZE, _SIGNED = (0, math.inf), (-1, 1)
 # fmt: off
 METRICS = {metric.name: metric for metric in (
     Metric("task_accuracy", "Task accuracy", "task accuracy", "max", _accuracy("task_accuracy")),
@@ -180,18 +269,25 @@ METRICS = {metric.name: metric for metric in (
     Metric("sensitivity", "Sensitivity", "sensitivity", "max", _recall(of_positive=True)),
     Metric("specificity", "Specificity", "specificity", "max", _recall(of_positive=False)),
     Metric("threshold", "Threshold", "threshold", None, _threshold, "#.3g"),
-    Metric("task_mae", "Task MAE", "mean absolute error", "min", _task_mae),
-    Metric("task_kappa", "Quadratic kappa", "quadratic kappa", "max", _task_kappa),
-    Metric("task_loss", "Task loss", "task loss", "min", _task_loss, in_report=False),
+    Metric("task_mae", "Task MAE", "mean absolute error", "min", _task_mae, limits=_SIZE),
+    Metric("task_kappa", "Quadratic kappa", "quadratic kappa", "max", _task_kappa, limits=_SIGNED),
+    Metric("task_loss", "Task loss", "task loss", "min", _task_loss, in_report=False, limits=_SIZE),
     Metric("concept_accuracy", "Concept accuracy", "concept accuracy", "max", _concept_accuracy),
-    Metric("concept_auroc", "Concept AUROC", "concept AUROC", "max", _concept_auroc),
-    Metric("concept_f1", "Concept F1", "concept F1", "max", _concept_f1),
-    Metric("attribute_f1", "Attribute F1", "attribute F1", "max", _attribute_f1),
-    Metric("concept_rmse", "Concept RMSE", "concept RMSE", "min", _concept_rmse),
+    Metric("concept_auroc", "Concept AUROC", "concept AUROC", "max", _concept_auroc, counted=_judged),
+    Metric("concept_f1", "Concept F1", "concept F1", "max", _concept_f1, counted=_judged),
+    Metric("attribute_f1", "Attribute F1", "attribute F1", "max", _attribute_f1, counted=_judged),
+    Metric("concept_rmse", "Concept RMSE", "concept RMSE", "min", _concept_rmse, limits=_SIZE,
+           counted=_measured),
     Metric("all_concepts_right", "All concepts right", "all concepts right", "max", _all_concepts_right),
     Metric("book_coverage", "In the book", "concept vectors in the book", "max", _book_coverage),
     Metric("true_concepts", "True concepts", "accuracy with the true concepts", "max",
            _accuracy("true_concepts")),
+    Metric("correction_gain", "Gain from corrections", "gain from corrections", "max",
+           _gain("true_concepts"), "+.3f", limits=_SIGNED),
+    Metric("true_concepts_complete", "True concepts, all known",
+           "accuracy with the true concepts, if all known", "max", _accuracy("true_concepts_complete")),
+    Metric("correction_gain_complete", "Gain, all known", "gain from corrections, if all known", "max",
+           _gain("true_concepts_complete"), "+.3f", limits=_SIGNED),
     Metric("wrong_concepts", "Wrong concepts", "accuracy with concepts that rule the label out", "min",
            _accuracy("wrong_concepts")),
     Metric("random_concepts", "Random concepts", "accuracy with another sample's concepts", "min",

@@ -127,10 +127,7 @@ def training_annotations(shards: ShardSet, task: Task, least: int = LEAST_ANNOTA
         torch.from_numpy(array[rows.numpy()]) for array in (split.concepts, split.known, split.labels)
     )
     batch = Alignment.between(shards, task)(Batch(torch.empty(0), concepts, known, label, rows))
-    group = None
-    if (names := split.columns.get("group")) is not None:
-        people = [names[row] or f"\n{row}" for row in rows.tolist()]  # a sample with none stands alone
-        group = torch.from_numpy(np.unique(people, return_inverse=True)[1])
+    group = None if (numbers := split.group_numbers()) is None else torch.from_numpy(numbers)[rows]
     return Annotations(batch.concepts, batch.known, batch.label, group)
 
 

@@ -14,7 +14,7 @@ from conceptry.shards.loading.batch import Batch
 from conceptry.shards.loading.loader import RepeatedPass, training_batches
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.encoded import encode_batches
-from conceptry.trainer.evaluation.scores import score
+from conceptry.trainer.evaluation.scores import validation_figures
 from conceptry.trainer.metrics.table import METRICS, Figures
 from conceptry.trainer.runs.alignment import Alignment
 from conceptry.trainer.runs.checkpoints import Checkpoint, TrainerState
@@ -156,7 +156,7 @@ class Loop:
             if encoded is not None and self.setup.threshold_rule:
                 choose_threshold(network, self.setup.threshold_rule, encoded)
             scores = self.ranks.broadcast(
-                {} if encoded is None else score(network, encoded, self.setup.reference).metrics
+                {} if encoded is None else validation_figures(network, encoded, self.setup.reference)
             )
         if scores["task_loss"] is None:
             raise Diverged(f"After step {step} the model's outputs on the validation split are not finite.")

@@ -268,6 +268,7 @@ def _final_scores(loop: Loop, network: Network, split: str) -> dict[str, Any] | 
         choose_threshold(network, setup.threshold_rule, encoded)
     scores, unseen = score(network, encoded, setup.reference), setup.unseen[split]
     scores.left_out, scores.training_images_known = unseen.left_out, unseen.certain
+    scores.chose_weights = split == "val" and setup.config.train.validation_chooses
     if split == "val" and setup.config.train.tensorboard_extras and outputs is not None:
         writer = outputs.logger.writer
         write_extras(writer, loop.state.step, network, setup.shards, split, encoded, setup.reference)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx  # noqa: PT013
-from scipy.stats import binomtest
 from sklearn import metrics
 from typer.testing import CliRunner
 
@@ -75,7 +74,7 @@ def test_attribute_f1_is_the_mean_macro_f1_of_words_and_of_yes_or_no(evaluated, 
 
 def test_always_answering_the_majority_has_its_known_macro_f1():
     truth = (np.arange(100) < 80).astype(float)
-    column = ConceptColumn("binary", truth, truth, truth, truth >= 0, np.array(0.8))
+    column = ConceptColumn("binary", truth, truth, truth, truth >= 0)
     assert column.trivial().macro_f1() == approx(0.8 / 1.8)
 
 
@@ -84,16 +83,13 @@ def test_subgroups(evaluated):
     for column, cells in (("Third", table["true third"]), ("group", table["group"])):
         found = audit["subgroups"][column]
         assert sum(group["samples"] for group in found["groups"]) == audit["samples"]
-        accuracies = {}
         for group in found["groups"]:
             right = table["right"][cells == group["value"].replace("(unknown)", "")].astype(int)
             assert group["task_accuracy"] == right.mean()
-            assert group["interval"] == approx(
-                binomtest(right.sum(), len(right)).proportion_ci(method="wilson")
-            )
-            accuracies[group["value"]] = right.mean()
-        accuracies.pop("(unknown)", None)
-        assert accuracies[found["worst"]] == min(accuracies.values())
+            assert group["interval"][0] <= right.mean() <= group["interval"][1]
+        ranked = {group["value"]: group["balanced_accuracy"] for group in found["groups"] if group["ranked"]}
+        assert len(ranked) == {"Third": 3, "group": 0}[column]
+        assert found["worst"] == min(ranked, key=ranked.get, default=None)
 
 
 def test_no_noise_gives_the_plain_curve_and_much_lowers_it(evaluated):
@@ -116,7 +112,10 @@ def test_salt_and_pepper_draws_with_replacement():
 
 def test_what_was_asked_once_stays_in_the_report(evaluated, trained):
     printed = CliRunner().invoke(app, ["evaluate", str(trained.path), "--by", "loop", "--impurity"]).stdout
-    assert all(words in printed for words in ("The worst group is", "Bayes control", "(NIS)", "training"))
+    assert all(
+        words in printed
+        for words in ("The worst group by balanced accuracy is", "Bayes control", "(NIS)", "training")
+    )
     report = write_report([trained.path])
     assert {row["Column"] for row in read_table(report, "subgroups")} == {"Third", "loop"}
     patient = evaluated[0]["subgroups"]["group"]["groups"][-1]

@@ -157,6 +157,20 @@ def test_a_stored_audit_goes_stale_with_its_weights(folder, digits):
             action()
 
 
+def test_an_audit_of_an_earlier_version_is_computed_again_with_its_subgroups(folder):
+    current = evaluate(folder.path, "val", extras=evaluation.Extras(by=["label"]))
+    assert (current["chose_weights"], folder.metrics()["val"]["chose_weights"]) == (True, True)
+    assert not folder.metrics()["test"]["chose_weights"]
+    outdated = current | {"format_version": 3, "subgroups": {"label": {"groups": [], "worst": "7"}}}
+    (folder.path / "audits/val.json").write_text(json.dumps(outdated))
+    printed = " ".join(
+        CliRunner().invoke(app, ["evaluate", str(folder.path), "--split", "val"]).stdout.split()
+    )
+    assert "val, which chose the weights" in printed
+    (stored,) = stored_audits(folder)
+    assert stored.model_dump(mode="json") | {"cost": None} == current | {"cost": None}
+
+
 def test_tensorboard_gets_curves_examples_and_embeddings(trained):
     events = EventAccumulator(str(trained.tensorboard)).Reload()
     curve = events.Scalars("val_accuracy_by_percent_corrected/uncertainty_singly")

@@ -107,7 +107,7 @@ def test_a_model_that_true_concepts_make_worse():
     network = linear(DATA.task, 10 * DATA.by_family + 100 * first, DATA.by_member, bias=-60 * first)
     result = score(network, split_of(DATA.truth, DATA.label, DATA.member, (0.6 * DATA.truth).logit(1e-6)))
     assert result["verdict"]["kind"] == "hides"
-    assert "lowers its accuracy from 1.000 to 0.2" in result["verdict"]["sentence"]
+    assert "lowers its accuracy by class from 1.000 to 0.2" in result["verdict"]["sentence"]
 
 
 @pytest.mark.parametrize("rate", [0.03, 0.5])

@@ -3,7 +3,6 @@ import resource
 import numpy as np
 import pytest
 import torch
-from sklearn.naive_bayes import BernoulliNB, GaussianNB
 
 from conceptry.trainer.evaluation import encoded as encoding
 from conceptry.trainer.evaluation.corrections import Corrector, sample_limit
@@ -149,34 +148,6 @@ def test_the_concept_classifier_is_not_fooled_by_concept_vectors_that_are_all_di
         assert found == pytest.approx(expected, abs=0.05)
 
 
-def test_the_bayes_control_adds_the_evidence_of_scikit_learns_naive_bayes(monkeypatch):
-    monkeypatch.setattr("conceptry.trainer.evaluation.reference.SMOOTHING", 1e-12)
-    torch.manual_seed(0)
-    label = torch.randint(3, (600,))
-    bits = (torch.rand(600, 2) < torch.tensor([[0.2, 0.7], [0.5, 0.4], [0.9, 0.1]])[label]).float()
-    truth = torch.cat([bits, (40 + label + (1 + label) * torch.randn(600))[:, None]], 1)
-    task = make_task(truth, label, 3, ["binary", "binary", "continuous"])
-    mask = torch.tensor([False, True, True]).expand(600, 3)
-    found = Reference(task, annotations(truth, label), "train").evidence(truth, mask)
-    expected = sum(
-        model.fit(truth[:, [column]].double(), label).predict_log_proba(truth[:, [column]].double())
-        for column, model in (
-            (1, BernoulliNB(alpha=1e-10, fit_prior=False)),
-            (2, GaussianNB(priors=[1 / 3] * 3)),
-        )
-    )
-    torch.testing.assert_close(found.log_softmax(1), torch.tensor(expected).log_softmax(1), rtol=0, atol=1e-4)
-
-
-def test_counting_corrects_a_model_that_ignores_its_concepts():
-    data = Hierarchy()
-    network = linear(data.task, 0 * data.by_family, data.by_member)
-    curves = audit(network, split_of(data.truth, data.label, data.member))["curves"]["singly"]
-    assert set(curves["random"]) == {curves["bayes_control"][0]}
-    assert curves["bayes_control"] == sorted(curves["bayes_control"])
-    assert (curves["random"][0], curves["bayes_control"][-1]) == (pytest.approx(0.2, abs=0.03), 1)
-
-
 def test_the_gain_is_that_of_correcting_one_concept_where_it_is_known():
     truth, label = binary_concepts()
     known = torch.ones(1000, 3, dtype=torch.bool)
@@ -206,9 +177,10 @@ def test_the_work_on_effects_grows_no_faster_than_the_concepts():
 def test_the_bound_is_the_commonest_label_of_each_vector():
     truth = torch.tensor([[0, 1], [0, 1], [0, 1], [1, 0], [1, 0], [0, 0]]).float()
     samples = annotations(truth, torch.tensor([2, 0, 2, 1, 0, 1]))
-    assert concept_bound(samples) == 4 / 6
+    assert concept_bound(samples, np.ones(6)) == 4 / 6
+    assert concept_bound(samples, np.array([1, 5, 1, 1, 1, 1])) == 7 / 10
     samples.known[1, 0] = False
-    assert concept_bound(samples) == 5 / 6
+    assert concept_bound(samples, np.ones(6)) == 5 / 6
 
 
 def test_arrays_in_temporary_files_give_the_same_audit(monkeypatch):

@@ -3,17 +3,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from conceptry.trainer.metrics.statistics import (
-    auroc,
-    bootstrap_interval,
-    derangement,
-    seeded_rows,
-    wilson_interval,
-)
+from conceptry.trainer.metrics.statistics import auroc, derangement, seeded_rows
 from tests.trainer.evaluation.constructed import audit, linear, make_task, score, split_of
 
 KINDS = ["binary", "binary", "binary", "graded", "continuous"]
@@ -175,18 +168,6 @@ def test_auroc_counts_ties_as_half():
     generator = np.random.RandomState(0)
     scores, positive = generator.randint(4, size=200), generator.rand(200) < 0.3
     assert auroc(scores, positive) == pytest.approx(reference.roc_auc_score(positive, scores))
-
-
-def test_intervals_match_a_plain_bootstrap():
-    right = np.arange(400) < 300
-    expected = stats.bootstrap([right], np.mean, method="percentile", random_state=0).confidence_interval
-    assert bootstrap_interval(right) == pytest.approx(list(expected), abs=0.003)
-
-
-def test_wilson_intervals_are_the_published_ones():
-    """Table I of Newcombe (1998)."""
-    assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=5e-5)
-    assert wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=5e-5)
 
 
 @pytest.mark.parametrize("count", [2, 3, 1000])
