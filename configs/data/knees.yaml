@@ -13,8 +13,14 @@ backbone:
   name: mobilenetv3_large_100.ra_in1k
 train:
   batch_size: 32
-  epochs: 4
+  epochs: 5
   lr: 0.001
-  backbone_lr: 0.001
   head_lr: 0.003
   warmup_steps: 30
+
+models:
+  cbm, crbm, scbm:
+    train.head_lr: 0.02
+  crbm:
+    model.residual_size: 8
+    model.disentangler.name: club  # the CRBM paper's mutual-information model
