@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Option
 
-from conceptry.trainer.cli.options import Overwrite, TrustCode
+from conceptry.trainer.cli.options import Nproc, Overwrite, TrustCode
+from conceptry.trainer.cli.train import share_among_ranks
 from conceptry.utils.console import figure_table, print_json
 from conceptry.utils.errors import EXIT_MISTAKE, UserError
 from conceptry.utils.process import keep_freed_memory
@@ -38,12 +39,19 @@ def predict(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every class and concept.")] = False,
     out: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Write a row for each image instead.")
+        Path | None, Option(metavar="FILE.csv", help="Write a row for each image instead. It resumes.")
     ] = None,
+    nproc: Nproc = 1,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Predict the class of images, show the concepts behind it, and correct them."""
+    if out is not None:
+        if as_json:
+            raise UserError("--out writes CSV and --json prints JSON. Choose one.")
+        share_among_ranks(nproc, "The same command keeps the rows that are finished.")
+    elif nproc > 1:
+        raise UserError("--nproc shares the rows of a table among ranks. Add --out FILE.csv.")
     from conceptry.trainer.inference.inputs import Unreadable
     from conceptry.trainer.inference.predictor import Predictor
     from conceptry.trainer.inference.table import write_predictions
@@ -51,13 +59,14 @@ def predict(
 
     intervene = dict(map(_parse_setting, settings or []))
     if out is not None:
-        if as_json:
-            raise UserError("--out writes CSV and --json prints JSON. Choose one.")
         keep_freed_memory()
         with trusting_code(trust_code):
-            rows, faults = write_predictions(
+            written = write_predictions(
                 run, images, out, intervene, corrections=corrections, overwrite=overwrite
             )
+        if written is None:
+            return
+        rows, faults = written
         print(f"Wrote {rows:,} row(s) to {out}.")
     else:
         predictions, faults = [], []

@@ -1,25 +1,25 @@
 """Predictions for many images as one CSV file. It leaves out the contributions, which cost far more."""
 
-from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from conceptry.trainer.distributed.devices import choose_device, torch_settings
-from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.distributed.ranks import Ranks, join_ranks
 from conceptry.trainer.inference import inputs
-from conceptry.trainer.inference.inputs import Unreadable
+from conceptry.trainer.inference.inputs import Named, Unreadable
 from conceptry.trainer.inference.interventions import Interventions, Settings
+from conceptry.trainer.inference.kept_batches import KeptBatches, Rows
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.contract import Intervention
 from conceptry.trainer.parts.ranges import ValueRange
+from conceptry.trainer.parts.task import Task
 from conceptry.trainer.runs.extractor import load_whole_network
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError
-from conceptry.utils.launch import Launch
 from conceptry.utils.outputs import Outputs
 from conceptry.utils.spreadsheets import csv_text, distinct_names
 from conceptry.utils.workers import ordered_map
@@ -33,46 +33,84 @@ def write_predictions(
     *,
     corrections: Path | None = None,
     overwrite: bool = False,
-) -> tuple[int, list[Unreadable]]:
-    """Returns the number of rows, and the unreadable images, whose rows hold only their name."""
+) -> tuple[int, list[Unreadable]] | None:
+    """Returns the number of rows, and the unreadable images, whose rows hold only their name.
+
+    Under a launcher the ranks share the images, and all but rank 0 get None. A stopped job resumes.
+    """
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise UserError(f"--out takes the name of a .csv file to write, not {out}.")
     sources = [run, *images, *([corrections] if corrections else [])]
     outputs = Outputs(out.parent, [out.name], overwrite=overwrite, inputs=sources)
-    device, faults = choose_device(), []
-    network = load_whole_network(run).to(device)
-    if network.backbone is not None:
-        network.backbone.laid_out()
-    config = network.config
-    files = list(inputs.named(images, config))
-    interventions = Interventions(network, intervene, corrections, (name for name, _ in files))
-    headings = distinct_names(
-        ["image", "label", "confidence", *(concept.name for concept in config.task.attributes)]
-    )
-    workers = Ranks(device, Launch.from_environment()).loader_workers(None, images=True)
+    with join_ranks() as ranks, ExitStack() as stack:
+        network = load_whole_network(run).to(ranks.device)
+        if network.backbone is not None:
+            network.backbone.laid_out()
+        # Rank 0 alone lists the folders and reads the corrections, so that all ranks have the same.
+        files = ranks.broadcast(list(inputs.named(images, network.config)) if ranks.is_main else [])
+        names = [name for name, _ in files]
+        interventions = Interventions(network, intervene, corrections if ranks.is_main else None, names)
+        interventions.by_image = ranks.broadcast(interventions.by_image)
+        kept, batches = KeptBatches(out, network, interventions), list(inputs.batches(files))
+        if ranks.is_main:
+            stack.enter_context(kept.held())
+        ranks.barrier()
+        share = batches[ranks.rank :: ranks.world]
+        keys = ranks.all_gather(_predict(share, network, interventions, kept, ranks))
+        if not ranks.is_main:
+            return None
+        in_order = [keys[number % ranks.world][number // ranks.world] for number in range(len(batches))]
+        return len(files), _write_table(outputs, out.name, network.config.task, map(kept.require, in_order))
+
+
+def _predict(
+    batches: list[list[Named]],
+    network: Network,
+    interventions: Interventions,
+    kept: KeptBatches,
+    ranks: Ranks,
+) -> list[str]:
+    """Adds to `kept` those that it lacks, and gives every batch's key."""
+
+    def read(batch: list[Named]) -> tuple[str, tuple[list[str | Unreadable], np.ndarray] | None]:
+        key = kept.key(batch)  # first, so that a file which changes meanwhile counts as changed
+        return key, None if kept.get(key) else inputs.read(batch, network.config)
+
+    keys, blank = [], [""] * (2 + len(network.config.task.attributes))
+    label = "Predicting" if ranks.world == 1 else f"Predicting rank 0's share, of {ranks.world}"
     with (
-        outputs.writing(),
-        outputs.staged(out.name).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-        torch_settings(device),
-        progress_bar("Predicting", len(files), shown=True) as advance,
-        closing(
-            ordered_map(partial(inputs.read, config=config), lambda: inputs.batches(files), workers)
-        ) as read,
+        progress_bar(label, sum(map(len, batches)), shown=ranks.is_main) as advance,
+        closing(ordered_map(read, lambda: batches, ranks.loader_workers(None, images=True))) as loaded,
     ):
-        file.write(csv_text([headings]))
-        for results, pixels in read:
-            intervention = interventions.of([result for result in results if isinstance(result, str)])
-            rows = iter(_rows(network, torch.from_numpy(pixels), intervention) if len(pixels) else [])
-            blank = [""] * (len(headings) - 1)
-            file.write(
-                csv_text(
+        for batch, (key, missing) in zip(batches, loaded, strict=True):
+            if missing:
+                results, pixels = missing
+                intervention = interventions.of([result for result in results if isinstance(result, str)])
+                rows = iter(_rows(network, torch.from_numpy(pixels), intervention) if len(pixels) else [])
+                text = csv_text(
                     [result, *next(rows)] if isinstance(result, str) else [result.image, *blank]
                     for result in results
                 )
-            )
-            faults += [result for result in results if isinstance(result, Unreadable)]
-            advance(len(results))
-    return len(files), faults
+                kept.put(key, Rows(text, [result for result in results if isinstance(result, Unreadable)]))
+            keys.append(key)
+            advance(len(batch))
+    return keys
+
+
+def _write_table(outputs: Outputs, name: str, task: Task, batches: Iterable[Rows]) -> list[Unreadable]:
+    headings = distinct_names(
+        ["image", "label", "confidence", *(concept.name for concept in task.attributes)]
+    )
+    faults = []
+    with (
+        outputs.writing(),
+        outputs.staged(name).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        file.write(csv_text([headings]))
+        for rows in batches:
+            file.write(rows.text)
+            faults += rows.faults
+    return faults
 
 
 @torch.inference_mode()

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from conceptry.shards.format.manifest import FeatureInfo
 from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, TimmRecord
@@ -41,10 +42,10 @@ def frozen_backbone(
     return backbone.requires_grad_(False).eval().laid_out()
 
 
-def backbone_digest(backbone: Backbone) -> str:
+def backbone_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
-    for tensor in backbone.state_dict().values():
-        digest.update(tensor.cpu().numpy().tobytes())
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 
