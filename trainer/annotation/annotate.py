@@ -36,7 +36,7 @@ from conceptry.trainer.backbones.clip import OPEN_CLIP, Clip, clip_name
 from conceptry.trainer.distributed.ranks import Ranks, join_ranks
 from conceptry.trainer.inference.embed import embed_with
 from conceptry.trainer.runs.data import image_shards, open_shards
-from conceptry.trainer.runs.extractor import backbone_digest, frozen_backbone
+from conceptry.trainer.runs.extractor import frozen_backbone, weights_digest
 from conceptry.utils.console import progress_bar
 from conceptry.utils.errors import UserError
 
@@ -170,7 +170,7 @@ def _embeddings(clip: Clip, shards: ShardSet, scratch: Path, options: Options, r
     preprocessing, features = clip.preprocessing, shards.manifest.features
     config = BackboneConfig(name=OPEN_CLIP + clip.name)
     backbone = frozen_backbone(config, preprocessing.image_size, clip=clip)
-    if features and features.extractor.get("sha256") == backbone_digest(backbone):
+    if features and features.extractor.get("sha256") == weights_digest(backbone):
         return shards
     workers = ranks.loader_workers(None, images=True)
     settings = preprocessing, options.batch_size, options.precision

@@ -14,7 +14,7 @@ from conceptry.shards.writing.features import recorded_recipe, write_features
 from conceptry.trainer.backbones.backbone import Backbone, BackboneConfig, Precision, precision_on
 from conceptry.trainer.distributed.ranks import Ranks, join_ranks
 from conceptry.trainer.runs.data import open_shards
-from conceptry.trainer.runs.extractor import backbone_digest, frozen_backbone
+from conceptry.trainer.runs.extractor import frozen_backbone, weights_digest
 from conceptry.utils.errors import UserError
 
 
@@ -64,7 +64,7 @@ def embed_with(
     def encode(pixels: Tensor) -> Tensor:
         return backbone(pixels.to(target)).cpu()
 
-    extractor: dict[str, JsonValue] = backbone.config.for_features() | {"sha256": backbone_digest(backbone)}
+    extractor: dict[str, JsonValue] = backbone.config.for_features() | {"sha256": weights_digest(backbone)}
     if backbone.precision == "bf16":
         extractor["precision"] = "bf16"
     return write_features(

@@ -14,7 +14,7 @@ from conceptry.trainer.inference.inputs import Named, Unreadable
 from conceptry.trainer.inference.interventions import Interventions
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.network.registry import plug_in_of
-from conceptry.trainer.runs.extractor import backbone_digest
+from conceptry.trainer.runs.extractor import weights_digest
 from conceptry.utils.errors import UserError
 from conceptry.utils.files import unwritten
 from conceptry.utils.outputs import digest_of
@@ -41,7 +41,7 @@ class KeptBatches:
         plug_in, backbone = plug_in_of(network.config.model.name), network.backbone
         model = [
             network.config.model_dump_json(),
-            backbone_digest(network),
+            weights_digest(network),
             plug_in and plug_in.digests,
             backbone and precision_on(network.device, backbone.precision),
             versions(),

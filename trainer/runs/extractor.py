@@ -25,7 +25,7 @@ def recorded_backbone(features: FeatureInfo) -> Backbone:
     config = BackboneConfig.model_validate(record)
     with from_cache_only(config.name):  # spare tensors are allowed, since the digest decides
         backbone = frozen_backbone(config, features.preprocessing.image_size, allow_spare=True)
-    if backbone_digest(backbone) != digest:
+    if weights_digest(backbone) != digest:
         raise UserError(
             f"The weights of {config.weights or config.name} are not those that made the model's features. "
             "Restore them, or embed and train again."
@@ -42,7 +42,7 @@ def frozen_backbone(
     return backbone.requires_grad_(False).eval().laid_out()
 
 
-def backbone_digest(module: nn.Module) -> str:
+def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
