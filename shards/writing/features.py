@@ -125,7 +125,11 @@ def write_features(
     team, folder = team or _Alone(), OutputFolder(Path(out))
     with ExitStack() as stack:
         leads = team.rank == 0
-        finished = _claim(stack.enter_context(output_folder(folder.path)), recipe) if leads else None
+        finished = (
+            _claim(stack.enter_context(output_folder(folder.path)), recipe, source.manifest)
+            if leads
+            else None
+        )
         if finished := team.broadcast(finished):
             return finished
         source.check()
@@ -210,7 +214,7 @@ def _recipe(source: str, extractor: dict[str, JsonValue], preprocessing: Preproc
     return json.loads(json.dumps(recipe))  # as it will read back
 
 
-def _claim(folder: OutputFolder, recipe: dict[str, Any]) -> Manifest | None:
+def _claim(folder: OutputFolder, recipe: dict[str, Any], images: Manifest) -> Manifest | None:
     """Refuses a folder that was used for anything else. Gives its manifest if it is finished and whole."""
     manifest = folder.finished()
     if manifest:
@@ -228,6 +232,8 @@ def _claim(folder: OutputFolder, recipe: dict[str, Any]) -> Manifest | None:
             f"{folder.path} holds features made with {' and '.join(differences)}. "
             "Give --out a new folder, or delete that one."
         )
+    if manifest and (manifest.ordinal, manifest.columns) != (images.ordinal, images.columns):
+        manifest = None  # the images' shards were written again with these, which no fingerprint covers
     if manifest and LocalStore(folder.path).sizes(manifest.files()) == [
         file.size for file in manifest.files()
     ]:

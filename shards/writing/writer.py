@@ -68,6 +68,8 @@ def write_shards(
     columns = tuple(dict.fromkeys(name for sample in samples for name in sample.columns or ()))
     depth = DepthCheck()
     problems = [*source.problems, *faults]
+    if problems and not skip_bad and isinstance(source, EncodedSource) and source.inherited:
+        raise _refusal(source, problems, skip_bad)  # stored images have no problems to add
     # Shuffled by name, so that the order in which a source lists its samples does not matter.
     samples.sort(key=lambda sample: hashlib.sha256(name_bytes(f"{seed}/{sample.name}")).digest())
     workers = min(allocated_cpus(), _MOST_WORKERS) if workers is None else workers

@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-import tempfile
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -46,7 +45,9 @@ class ShardOutput:
         return as_folder(path, self.scratch)
 
     def scratch_folder(self) -> AbstractContextManager[str]:
-        return tempfile.TemporaryDirectory(prefix=".conceptry-unpacked-", dir=self.scratch)
+        from conceptry.shards.sources.files.archives import unpacking_folder
+
+        return unpacking_folder(self.scratch)
 
     def write(self, source: "Source") -> None:
         from conceptry.shards.format.attributes import attributes, exclusive_groups

@@ -24,6 +24,7 @@ from conceptry.shards.sources.files.members import (
 from conceptry.shards.tables.compressed import DECOMPRESSORS, uncompressed
 from conceptry.shards.tables.table import is_table
 from conceptry.utils.errors import UserError
+from conceptry.utils.process import before_termination
 from conceptry.utils.text import file_type, first_bytes
 
 
@@ -43,12 +44,20 @@ def is_tar(path: Path) -> bool:
 
 
 @contextmanager
+def unpacking_folder(scratch: Path | None) -> Iterator[str]:
+    """A temporary one. It may hold a whole data set, so it also goes when a time limit ends the job."""
+    temporary = tempfile.TemporaryDirectory(prefix=".conceptry-unpacked-", dir=scratch)
+    with temporary as folder, before_termination(temporary.cleanup):
+        yield folder
+
+
+@contextmanager
 def as_folder(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """The folder itself, or a temporary one under `scratch` that holds the archive's files."""
     if path.is_dir():
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix=".conceptry-unpacked-", dir=scratch) as folder:
+    with unpacking_folder(scratch) as folder:
         _unpack(path, Path(folder))
         try:
             yield Path(folder)

@@ -72,6 +72,13 @@ def test_features_stand_in_for_their_images(images, tmp_path, monkeypatch, memor
         assert_same([batch], [joined(train(images.split(name), READING))._replace(inputs=batch.inputs)])
 
 
+def test_features_follow_images_that_were_sharded_again_as_ordered(tmp_path):
+    for ordinal in False, True:
+        images = write(replace(tiny_source(12), ordinal=ordinal), tmp_path / "images")
+        embed(images, tmp_path / "features")
+        assert ShardSet(tmp_path / "features").manifest.ordinal == ordinal
+
+
 def test_the_manifest_has_training_statistics_and_the_source(images, tmp_path):
     info = embed(images, tmp_path).features
     vectors = expected_vectors(images.split("train"))

@@ -1,17 +1,20 @@
 import gzip
 import io
 import shutil
+import signal
 import stat
 import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from conceptry.shards.sources.files.archives import as_folder, is_archive
 from conceptry.utils.errors import UserError
 from tests.shards.sources.trees import picture, put
+from tests.utils.killing import killed_at
 
 
 def tar_of(path, *members):
@@ -168,3 +171,9 @@ def test_a_compressed_table_is_no_archive(tmp_path):
     assert all(is_archive(put(tmp_path / name, tar)) for name in ("a.tar.gz", "a.tgz", "a.gz"))
     assert not any(is_archive(put(tmp_path / name, gzip.compress(b"a,b"))) for name in ("t.csv.gz", "t.gz"))
     assert not is_archive(archive_of(tmp_path / "t.zip", [("t.csv", b"a,b")]))
+
+
+def test_a_time_limit_leaves_nothing_unpacked(tmp_path):
+    archive = tar_of(tmp_path / "a.tar", ("a/b", tarfile.REGTYPE, ""))
+    killed_at(signal.SIGTERM, Path, "read_bytes", lambda: unpack(archive, tmp_path))
+    assert list(tmp_path.iterdir()) == [archive]
