@@ -85,6 +85,35 @@ Bring an image of more than 8 bits to 8, with {{ ends }}.
 This model was trained with `data.reduced_jpeg`. On a JPEG of at least twice its input's size, `conceptry
 predict` sees slightly other pixels than a full decoder gives, and may answer otherwise.
 {% endif %}
+{% if config.float_pixels %}
+
+Bring a DICOM file's values to the scale of training, as the training images were.
+{% else %}
+
+A DICOM file must first become the picture that a viewer shows. Put this in place of `Image.open`:
+
+```py
+import pydicom  # a compressed file also needs a decoder, such as python-gdcm
+
+file = pydicom.dcmread("image.dcm")
+pixels = pydicom.pixels.apply_modality_lut(file.pixel_array, file).astype(float)
+{% if config.pixel_range %}
+black, white = {{ config.pixel_range | join(", ") }}  # in place of the file's window, above 8 bits
+shown = np.clip((pixels - black) / (white - black), 0, 1)
+{% else %}
+centre, width = (float(np.ravel(tag)[0]) for tag in (file.WindowCenter, file.WindowWidth))
+shown = np.clip((pixels - centre + 0.5) / (width - 1) + 0.5, 0, 1)
+{% endif %}
+if file.PhotometricInterpretation == "MONOCHROME1":
+    shown = 1 - shown
+image = Image.fromarray(np.rint(255 * shown).astype(np.uint8))
+```
+{% if not config.pixel_range %}
+
+If the file has a VOI lookup table or a sigmoid window, apply that in place of this window. If it has no
+window and more than 8 bits, its least and greatest values are black and white.
+{% endif %}
+{% endif %}
 {% endif %}
 {% if config.task.categorical %}
 

@@ -1,4 +1,4 @@
-"""The levels of a model's graded concepts, which formats 1 and 2 do not record."""
+"""The levels of a model's graded concepts, and the order of its classes, which formats 1 and 2 do not record."""
 
 from collections.abc import Callable
 
@@ -15,4 +15,5 @@ def with_levels(config: NetworkConfig, training_shards: Callable[[], ShardSet | 
         return config
     stored = {concept.identity: concept for concept in shards.manifest.concepts}
     found = tuple(stored.get(concept.identity, concept) for concept in concepts)
-    return config.model_copy(update={"task": config.task.model_copy(update={"concepts": found})})
+    task = config.task.model_copy(update={"concepts": found, "ordered": shards.manifest.ordinal})
+    return config.model_copy(update={"task": task})
