@@ -84,6 +84,7 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
         ordered=task.ordered,
         positive=task.positive,
         threshold=None if task.positive is None else network.config.threshold or 0.5,
+        corrected_threshold=network.config.corrected_threshold,
         group=None if encoded.group is None else encoded.group.numpy(),
         swap=Swap(levelled, with_donor, levelled[donors.rows.numpy()], alone, corrected, offsets is not None),
     )

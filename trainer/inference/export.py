@@ -26,6 +26,7 @@ from conceptry.trainer.inference.export_folder import (
     vouched,
 )
 from conceptry.trainer.inference.resize import Resize
+from conceptry.trainer.internals.torch import assert_in_graph
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import build_model
 from conceptry.trainer.parts.contract import Intervention, ModelConfig
@@ -56,7 +57,7 @@ class _Program(nn.Module):
 
     def forward(self, pixels: Tensor, mask: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         refused = (mask & ~self.range.allows(values)).any(1)
-        torch._assert_async(~refused.any(), OUT_OF_RANGE)
+        assert_in_graph(~refused.any(), OUT_OF_RANGE)
         # ONNX drops assertions, but it refuses an index past a tensor's end.
         values = values + self.zero_if_in_range.index_select(0, refused.long())[:, None]
         encoding = self.network.encode(self.preprocess(pixels))

@@ -48,6 +48,7 @@ class Predictions:
     ordered: bool = False  # whether the classes are
     positive: int | None = None  # the positive one of two classes
     threshold: float | None = None  # on its probability, by which `predicted` was decided
+    corrected_threshold: float | None = None  # the same with every concept corrected, if that has its own
     group: Array | None = None  # (N,) equal for the samples of one person, if the data says
     swap: Swap | None = None
 
@@ -210,6 +211,10 @@ def _recall(*, of_positive: bool) -> Mean:
     return Mean(terms)
 
 
+def _corrected_threshold(predictions: Predictions) -> float:
+    return predictions.corrected_threshold or math.nan
+
+
 def _threshold(predictions: Predictions) -> float:
     return predictions.threshold or math.nan
 
@@ -269,6 +274,8 @@ METRICS = {metric.name: metric for metric in (
     Metric("sensitivity", "Sensitivity", "sensitivity", "max", _recall(of_positive=True)),
     Metric("specificity", "Specificity", "specificity", "max", _recall(of_positive=False)),
     Metric("threshold", "Threshold", "threshold", None, _threshold, "#.3g"),
+    Metric("corrected_threshold", "Corrected threshold", "threshold with the true concepts", None,
+           _corrected_threshold, "#.3g", in_report=False),
     Metric("task_mae", "Task MAE", "mean absolute error", "min", _task_mae, limits=_SIZE),
     Metric("task_kappa", "Quadratic kappa", "quadratic kappa", "max", _task_kappa, limits=_SIGNED),
     Metric("task_loss", "Task loss", "task loss", "min", _task_loss, in_report=False, limits=_SIZE),

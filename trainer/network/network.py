@@ -109,14 +109,15 @@ class Network(nn.Module):
         """The predicted class, from logits or log-probabilities of (..., classes), and the (..., K) mask of
         the intervention behind them. Every answer comes from here: it need not be the likeliest class."""
         if self.config.threshold is not None:
-            label_logits = label_logits + self._offsets(corrected).to(label_logits.device)
+            label_logits = label_logits + self.offsets(corrected).to(label_logits.device)
         return label_logits.max(-1).indices  # quicker than argmax on a CPU
 
     def thresholds(self, corrected: Tensor) -> Tensor | None:
         """(...,) the probabilities that `decide` holds against the positive class, if the model has any."""
-        return None if self.config.threshold is None else (-self._offsets(corrected).sum(-1)).sigmoid()
+        return None if self.config.threshold is None else (-self.offsets(corrected).sum(-1)).sigmoid()
 
-    def _offsets(self, corrected: Tensor | None) -> Tensor:
+    def offsets(self, corrected: Tensor | None = None) -> Tensor:
+        """(..., classes) what `decide` adds to the logits."""
         start = torch.tensor(self.config.decision_offsets, device=self.device)
         if corrected is None:
             return start

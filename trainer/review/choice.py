@@ -106,6 +106,5 @@ def _moved_at_random(network: Network, encoding: Encoding, generator: torch.Gene
 def _moved(network: Network, encoding: Encoding, correction: Intervention, before: Tensor) -> Tensor:
     """(B,) total variation from the logits `before`. Probabilities are shifted so that a threshold lies at
     one half, since a move matters where it crosses that."""
-    offsets = before.new_tensor(network.config.decision_offsets)
-    after = network.predict(encoding, correction).label_logits
-    return ((after + offsets).softmax(1) - (before + offsets).softmax(1)).abs().sum(1) / 2
+    after = network.predict(encoding, correction).label_logits + network.offsets(correction.mask)
+    return (after.softmax(1) - (before + network.offsets()).softmax(1)).abs().sum(1) / 2

@@ -24,6 +24,7 @@ class TrainerState:
     best_step: int | None = None
     best_score: float | None = None
     best_threshold: float | None = None  # of the network at `best_step`
+    best_corrected_threshold: float | None = None
     validations_without_gain: int = 0
     rate_cuts: int = 0  # under the plateau schedule
 

@@ -250,7 +250,8 @@ class CheckpointWriter:
         # An unfinished run can then be evaluated too.
         best_step = checkpoint.state.best_step
         if best_step is not None and best_step != self.published_step and not self.folder.finished:
-            threshold = checkpoint.state.best_threshold if self.network_config.threshold else None
-            config = self.network_config.with_threshold(threshold)
+            config, state = self.network_config, checkpoint.state
+            if config.threshold is not None:
+                config = config.with_threshold(state.best_threshold, state.best_corrected_threshold)
             save_model(self.folder.model_file, config, checkpoint.best, best_step)
             self.published_step = best_step

@@ -260,7 +260,12 @@ def after_validation(state: TrainerState, scores: Figures, setup: RunSetup) -> T
             f"train.monitor={monitor} is undefined on this validation split. Choose another metric."
         )
     score = value if metric.direction == "max" else -value
-    keeping = replace(state, best_step=state.step, best_threshold=scores["threshold"])
+    keeping = replace(
+        state,
+        best_step=state.step,
+        best_threshold=scores["threshold"],
+        best_corrected_threshold=scores["corrected_threshold"],
+    )
     if state.best_score is None or score > state.best_score:
         return replace(keeping, best_score=score, validations_without_gain=0)
     return replace(

@@ -7,15 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import conceptry
 from conceptry.shards.format.source import Concept
+from conceptry.shards.images.preparing import prepare_image
+from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.sources.benchmarks.digits import read_digits
 from conceptry.trainer.inference.export import export
 from conceptry.trainer.inference.export_card import card_of
+from conceptry.trainer.inference.export_folder import INSTRUCTIONS
 from conceptry.trainer.runs.folder import RunFolder
 from tests.running import run
 from tests.shards.data import write
+from tests.shards.images.dicom_files import dicom_bytes
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +76,19 @@ def test_its_program_follows_the_threshold_and_refuses_a_value_out_of_range(trai
     assert r"| 1 | \<b\>ill\</b\> \| \*very\* |" in readme
     passed_on = card_of(RunFolder(tmp_path), RunFolder(tmp_path).network().config)
     assert passed_on["scores"] == description["scores"]
+
+
+@pytest.mark.parametrize("pixel_range", [None, (500.0, 3000.0)])
+def test_its_lines_for_a_dicom_file_give_the_picture_that_conceptry_reads(trained, tmp_path, pixel_range):
+    config = trained.network().config.model_copy(update={"pixel_range": pixel_range})
+    (code,) = re.findall(r"(?s)```py\n(.*?)```", INSTRUCTIONS.render(config=config))
+    stored = np.random.RandomState(0).randint(4096, size=(9, 7)).astype(np.uint16)
+    file = dicom_bytes(
+        stored, "MONOCHROME1", WindowCenter=900, WindowWidth=1200, RescaleSlope=0.5, RescaleIntercept=3
+    )
+    (tmp_path / "image.dcm").write_bytes(file)
+    with chdir(tmp_path):
+        exec(code, names := {"np": np, "Image": Image})
+    settings = Preprocessing(image_size=7, resize="squash")
+    ours, theirs = (prepare_image(image, settings, pixel_range).int() for image in (file, names["image"]))
+    assert (ours - theirs).abs().max() <= 1
