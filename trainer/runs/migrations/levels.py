@@ -1,4 +1,4 @@
-"""The levels of a model's graded concepts, and the order of its classes, which formats 1 and 2 do not record."""
+"""A model's levels of graded concepts and order of classes, which formats 1 and 2 do not record."""
 
 from collections.abc import Callable
 
