@@ -5,8 +5,9 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from conceptry.trainer.evaluation.results import AuditedData, ClassScores, Verdict
+from conceptry.trainer.evaluation.results import Audit, AuditedData, ClassScores, Scores, Subgroup, Verdict
 from conceptry.trainer.metrics.table import (
     CONCEPT_LEAKAGE,
     CONDITIONS,
@@ -14,7 +15,6 @@ from conceptry.trainer.metrics.table import (
     METRICS,
     PER_CLASS,
     PER_CONCEPT,
-    Figures,
 )
 from conceptry.trainer.report.settings import Setting, Study, grouped, over_runs
 from conceptry.trainer.report.sources import Run
@@ -46,22 +46,30 @@ def audit_table(study: Study) -> Table:
                 "Folds": count(setting.folds) if setting.folds else None,
                 "Runs": count(len(setting.runs)) if setting.folds else None,
                 "Verdict": verdict_badge(next(iter(setting.verdicts()), None)),
-                **metric_cells([run.scores.metrics for run in setting.runs]),
+                "Samples": setting.number("samples", COUNT),
+                **metric_cells([run.scores for run in setting.runs]),
                 "Chance": setting.number("chance.task_accuracy"),
                 "Classifier on true concepts": setting.number("concept_classifier.accuracy")
                 if len(classified) > 1
                 else None,
             }
         )
-    baselines = [run.scores.baselines for run in study.runs]
-    if len({json.dumps(run.config["data.concepts"]) for run in study.runs}) > 1:
-        baselines = [{"task_accuracy": figures["task_accuracy"]} for figures in baselines]
-    baselines = [same[0] for same in grouped(baselines, json.dumps)]
-    rows.append({"Model": "trivial baseline", **metric_cells(baselines)})
+    rows.append({"Model": "trivial baseline", **_baseline_cells(study)})
     if len(classified) == 1:
         title = next(filter(None, (run.value("concept_classifier.title") for run in study.runs)), None)
         rows.append({"Model": title or "classifier on true concepts", "Task accuracy": over_runs(classified)})
     return Table.of("audit", rows, references=len(rows) - len(study.settings), topics=metric_topics())
+
+
+def _baseline_cells(study: Study) -> dict[str, Cell]:
+    """Runs on the same samples have one baseline. Those on different concepts share only the label's."""
+    same_concepts = len({json.dumps(run.config["data.concepts"]) for run in study.runs}) == 1
+    cells: dict[str, Cell] = {}
+    for name, metric in METRICS.items():
+        if metric.in_report and (same_concepts or not _is_about_concepts(name)):
+            values = {run.scores.baseline(name) for run in study.runs if run.scores[name] is not None}
+            cells[metric.title] = over_runs(values - {None}, metric.format)
+    return cells
 
 
 def verdict_badge(verdict: Verdict | None) -> Badge | None:
@@ -74,28 +82,51 @@ def other_data_table(study: Study) -> Table | None:
         every_audit = (audit for run in setting.runs for audit in run.other_data)
         for audits in grouped(every_audit, lambda audit: (audit.data.fingerprint, audit.split)):
             rows.append(
-                {"Model": setting.label, "Data": _data_name(audits[0].data), "Split": audits[0].split}
+                {"Model": setting.label, "Data": other_data_name(audits[0].data), "Split": audits[0].split}
                 | {"Runs": count(len(audits))}
+                | {"Samples": over_runs((audit.samples for audit in audits), COUNT)}
                 | {"Left out as trained on": over_runs((audit.left_out for audit in audits), COUNT)}
-                | metric_cells([audit.metrics for audit in audits])
+                | metric_cells(audits)
             )
     return Table.of("other-data", rows, keys=3, topics=metric_topics()) if rows else None
 
 
-def overlap_notes(study: Study) -> dict[str, list[str]]:
-    """Each sentence about images that were trained on, with the models and data of which it is true."""
+def remarks(study: Study) -> dict[str, list[str]]:
+    """Each sentence that a reader must know, with the models and data of which it is true. It lists none if
+    it is true of all the models on their own data."""
     notes: dict[str, dict[str, None]] = {}
     for setting in study.settings:
         for run in setting.runs:
-            scored = [(setting.label, run.scores)]
-            scored += [(f"{setting.label} on {_data_name(audit.data)}", audit) for audit in run.other_data]
-            for subject, scores in scored:
-                if sentence := scores.overlap_sentence:
-                    notes.setdefault(sentence, {})[subject] = None
-    return {sentence: list(subjects) for sentence, subjects in notes.items()}
+            said = [(setting.label, sentence) for sentence in run.scores.remarks]
+            for audit in run.other_data:
+                subject = f"{setting.label} on {other_data_name(audit.data)}"
+                said += [(subject, text) for text in (*audit.remarks, audit.data.lacking_sentence) if text]
+            for subject, sentence in said:
+                notes.setdefault(sentence, {})[subject] = None
+    everyone = {setting.label for setting in study.settings}
+    return {
+        sentence: [] if subjects.keys() == everyone else list(subjects)
+        for sentence, subjects in notes.items()
+    }
 
 
-def _data_name(data: AuditedData) -> str:
+def curve_counts(study: Study) -> list[str]:
+    """The samples and cells behind the intervention curves."""
+    counted = [
+        curves for setting in study.featured for run in setting.runs if (curves := run.value("curves"))
+    ]
+    return list(
+        dict.fromkeys(
+            f"{curves.samples:,} samples, in which {curves.correctable:,} of {curves.cells:,} concept values "
+            "are annotated and so can be corrected"
+            if curves.cells
+            else f"{curves.samples:,} samples"
+            for curves in counted
+        )
+    )
+
+
+def other_data_name(data: AuditedData) -> str:
     return f"{last_name(data.location)} ({data.fingerprint[:6]})"
 
 
@@ -217,15 +248,18 @@ def cost_table(study: Study) -> Table | None:
 
 
 def intervals_table(run: Run, name: str) -> Table | None:
-    if run.audit is None:
+    if (audit := run.audit) is None:
         return None
     rows: list[dict[str, Cell]] = [
         {
-            "Condition": METRICS[key].title,
-            "Accuracy": Number(run.audit[key] or 0, interval=interval),
-            "Chance": Number(run.audit.chance[key]),
+            "Score": metric.title,
+            "Value": Number(audit[key] or 0, style=metric.format, interval=audit.intervals[key]),
+            "Trivial baseline": over_runs([audit.baseline(key)], metric.format),
+            "Chance": over_runs([audit.chance.get(key)]),
+            "Samples": over_runs([audit.counts.get(key)], COUNT),
         }
-        for key, interval in run.audit.intervals.items()
+        for key, metric in METRICS.items()
+        if metric.in_report and key in audit.intervals
     ]
     return Table.of(name, rows)
 
@@ -237,6 +271,7 @@ def concept_table(setting: Setting, name: str) -> Table | None:
     rows: list[dict[str, Cell]] = [
         {"Concept": runs[0].name, "Group": runs[0].group if has_groups else None}
         | {"Known": over_runs((run.known for run in runs), COUNT)}
+        | {"Positives": over_runs((run.positives for run in runs), COUNT)}
         | {title: over_runs(run[key] for run in runs) for key, title in PER_CONCEPT.items()}
         for runs in concepts
     ]
@@ -245,19 +280,44 @@ def concept_table(setting: Setting, name: str) -> Table | None:
     return Table.of(name, rows, topics=topics) if rows else None
 
 
-def metric_cells(runs: Sequence[Figures]) -> dict[str, Cell]:
-    shown = [METRICS[name] for name in dict.fromkeys([*CONDITIONS, *METRICS]) if METRICS[name].in_report]
-    return {
-        metric.title: over_runs((run.get(metric.name) for run in runs), metric.format) for metric in shown
-    }
+def metric_cells(runs: Sequence[Scores | Subgroup]) -> dict[str, Cell]:
+    names = [name for name in dict.fromkeys([*CONDITIONS[:2], *METRICS]) if METRICS[name].in_report]
+    return {METRICS[name].title: metric_number(runs, name) for name in names}
+
+
+def metric_number(runs: Sequence[Scores | Subgroup], name: str) -> Number | None:
+    """With its count where that is not all the samples. An interval is one run's, so a mean has none."""
+    if (number := over_runs((run[name] for run in runs), METRICS[name].format)) is None:
+        return None
+    counted = [
+        run for run in runs if isinstance(run, Scores) and name in run.counts and METRICS[name].direction
+    ]
+    if any(run.counts[name] != run.samples for run in counted):
+        number = replace(number, samples=statistics.fmean(run.counts[name] for run in counted))
+    if len(runs) == 1 and isinstance(runs[0], Audit | Subgroup):
+        number = replace(number, interval=runs[0].intervals.get(name))
+    return number
+
+
+def clinical_scores(setting: Setting) -> dict[str, Number]:
+    """What a verdict's card adds for two classes, or for ordered ones."""
+    scores = [run.scores for run in setting.runs]
+    names = (
+        ("task_auroc", "sensitivity", "specificity")
+        if scores[0].positive_class
+        else ("task_kappa", "task_mae")
+    )
+    return {name: number for name in names if (number := metric_number(scores, name))}
+
+
+def _is_about_concepts(metric: str) -> bool:
+    return bool(re.search("concept|attribute|book", metric))
 
 
 def metric_topics() -> dict[str, list[str]]:
     """The task accuracy stands under two of them, since every intervention is compared with it."""
     following = [name for name in METRICS if name.startswith((*CONDITIONS, "correction_gain"))]
-    concepts = [
-        name for name in METRICS if re.search("concept|attribute|book", name) and name not in following
-    ]
+    concepts = [name for name in METRICS if _is_about_concepts(name) and name not in following]
     references = ["Verdict", "Chance", "Classifier on true concepts"]
     return {
         "How good is the label?": [METRICS["task_accuracy"].title],

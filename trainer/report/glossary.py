@@ -69,6 +69,9 @@ _METRICS = {
     "book_coverage": "The share of samples whose true combination of concepts is one that the codebook model "
                      "kept from its training data.",
     "true_concepts": "Accuracy after a perfect expert has corrected every annotated concept.",
+    "correction_gain": "How much accuracy rises when every annotated concept is corrected.",
+    "true_concepts_complete": "Accuracy with the true concepts, on the samples in which all are annotated.",
+    "correction_gain_complete": "The gain from corrections, on the samples in which all are annotated.",
     "wrong_concepts": "Accuracy with the concepts of a sample whose concepts rule the label out. It is "
                       "near 0 if the label follows the concepts.",
     "random_concepts": "Accuracy with the concepts of a random other sample. It is near chance if the label "
@@ -114,6 +117,10 @@ _HEADINGS = {
     "Left out as trained on": "Images that are not scored, because the model trained on identical ones.",
     "Width": "The number of units in the side channel.",
     "Known": "How many of the scored samples are annotated with the concept.",
+    "Positives": "How many of those have the concept, or a grade of it above 0.",
+    "Trivial baseline": "The best that the same answer for every sample scores.",
+    "Rank": "The group with the lowest score is marked. One with too few people is not ranked, and nor is "
+            "the group whose value is unknown.",
     "Parameters after the backbone": "Those outside the backbone, which turns an image into features.",
     "FLOPs": "Arithmetic operations for one sample.",
     "Latency (ms)": "The median time for one sample.",

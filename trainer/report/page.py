@@ -10,15 +10,16 @@ from typing import Any
 
 from conceptry.trainer.distributed.devices import choose_device, torch_settings, versions
 from conceptry.trainer.evaluation.results import Verdict
+from conceptry.trainer.evaluation.verdict import MEANINGS
 from conceptry.trainer.network.registry import short_model_name
-from conceptry.trainer.report import contents, drawing, figures, glossary
+from conceptry.trainer.report import contents, drawing, figures, glossary, roc
 from conceptry.trainer.report.differences import differences_table
 from conceptry.trainer.report.drawing import Picture
 from conceptry.trainer.report.folder import EXAMPLES_NAME, PAGE_NAME, ReportFolder
 from conceptry.trainer.report.gallery import examples
 from conceptry.trainer.report.settings import Setting, Study, studies
 from conceptry.trainer.report.sources import gather
-from conceptry.trainer.report.subgroups import subgroup_table
+from conceptry.trainer.report.subgroups import subgroup_table, worst_is_private
 from conceptry.trainer.report.tables import Table
 from conceptry.trainer.report.templates import environment
 from conceptry.trainer.report.trade_off import TradeOff
@@ -135,12 +136,17 @@ def _part(study: Study, prefix: str) -> dict[str, Any]:
         "kinds": Counter(verdicts[0].kind for setting in study.settings if (verdicts := setting.verdicts())),
         "audit": contents.audit_table(study),
         "other_data": contents.other_data_table(study),
-        "overlap": contents.overlap_notes(study),
+        "remarks": contents.remarks(study),
+        "verdicts": {contents.KINDS[kind]: meaning for kind, meaning in MEANINGS.items()},
+        "roc": roc.roc_curves(study),
+        "subgroup_rocs": roc.subgroup_curves(study),
+        "curve_counts": contents.curve_counts(study),
         "differences": differences_table(study),
         "head": contents.head_table(study),
         "labelled_by": sorted({without_folders(run.scores.labelled_by or "") for run in study.runs} - {""}),
         "subgroups": subgroup_table(study),
-        "private": {"subgroups": subgroup_table(study, private=True)},  # becomes no file
+        # Nothing under this key becomes a file.
+        "private": {"subgroups": subgroup_table(study, private=True), "worst": worst_is_private(study)},
         "curves": figures.curves(study),
         "corrupted": figures.corrupted_curves(study),
         "concept_leakage": contents.concept_leakage_table(study),
@@ -174,7 +180,7 @@ def _model(setting: Setting, number: int) -> dict[str, Any]:
 
 
 def _files(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, bytes]]:
-    for item in section.values():
+    for item in (*section.values(), *section.get("subgroup_rocs", {}).values()):
         if isinstance(item, Picture | TradeOff):
             yield (
                 f"figures/{prefix}{item.name}.pdf",

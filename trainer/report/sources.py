@@ -11,7 +11,7 @@ from conceptry.trainer.config.documents import flatten
 from conceptry.trainer.distributed.devices import choose_device, torch_settings
 from conceptry.trainer.distributed.ranks import Ranks
 from conceptry.trainer.evaluation.evaluate import FORMAT_VERSION as AUDIT_VERSION
-from conceptry.trainer.evaluation.evaluate import audit_run, stored_audits
+from conceptry.trainer.evaluation.evaluate import Extras, audit_run, stored_audits
 from conceptry.trainer.evaluation.results import RunAudit, Scores
 from conceptry.trainer.metrics.table import Figures
 from conceptry.trainer.report.searches import COMPLETED, SEARCH_FILE, Search
@@ -152,8 +152,8 @@ def _add_run(folder: RunFolder, sources: Sources) -> None:
     split = "test" if metrics["test"] else "val"
     matching = [audit for audit in stored if (audit.split, audit.data.fingerprint) == (split, fingerprint)]
     try:
-        current = matching and matching[0].format_version == AUDIT_VERSION
-        audit: Scores | None = matching[0] if current else audit_run(folder, split, Ranks(choose_device()))
+        is_current = matching and matching[0].format_version == AUDIT_VERSION
+        audit: Scores | None = matching[0] if is_current else audit_run(folder, split, Ranks(choose_device()))
     except DamagedFile as error:
         sources.left_out.append(Remark(folder.path, "It cannot be read.", str(error)))
         return
@@ -162,7 +162,20 @@ def _add_run(folder: RunFolder, sources: Sources) -> None:
         sources.notes.append(Remark(folder.path, f"It has only {kept}.", str(error)))
         audit = matching[0] if matching else Scores.model_validate(metrics[split])
     assert audit is not None
-    others = [other for other in stored if other.data.fingerprint != fingerprint]
+    elsewhere = [other for other in stored if other.data.fingerprint != fingerprint]
+    others = [current for other in elsewhere if (current := _renewed(other, folder, sources))]
     sources.runs.append(
         Run(folder, config, fingerprint, split, Scores.model_validate(metrics["val"]).metrics, audit, others)
     )
+
+
+def _renewed(audit: RunAudit, folder: RunFolder, sources: Sources) -> RunAudit | None:
+    """An audit on other data, computed again if its measures have changed since."""
+    if audit.format_version == AUDIT_VERSION:
+        return audit
+    try:
+        extras = Extras(rename=audit.data.renamed)
+        return audit_run(folder, audit.split, Ranks(choose_device()), audit.data.location, extras=extras)
+    except UserError as error:
+        sources.notes.append(Remark(folder.path, "Its outdated audit on other data is left out.", str(error)))
+        return None

@@ -1,13 +1,15 @@
 """The scores of subgroups, and which of them may be passed on."""
 
 import re
+import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
-from conceptry.trainer.evaluation.results import Subgroup, Subgroups
+from conceptry.trainer.evaluation.results import Subgroup
+from conceptry.trainer.metrics.table import METRICS
 from conceptry.trainer.report.contents import metric_cells
 from conceptry.trainer.report.settings import Setting, Study, grouped, over_runs
-from conceptry.trainer.report.tables import COUNT, Badge, Cell, Number, Table, count
+from conceptry.trainer.report.tables import COUNT, Badge, Cell, Table, count
 from conceptry.utils.locations import without_folders
 
 LEAST_INDIVIDUALS, MOST_UNCOUNTED_SUBGROUPS = 5, 20
@@ -17,44 +19,60 @@ _IDENTIFIER = re.compile(
 _PERSON = re.compile(r"(?i)mrn|(patient|subject|participant|person)[\W_]?(id|name|number|no)?")
 
 
+class Row(NamedTuple):
+    """One value of a column, in those of a setting's runs that were evaluated by the column."""
+
+    column: str
+    value: str
+    runs: Sequence[Subgroup]
+    private: bool
+    ranked: bool
+    worst_by: str | None  # the metric, if it is its column's worst
+
+
+def subgroup_rows(setting: Setting) -> Iterator[Row]:
+    by_column = (pair for run in setting.runs if run.audit for pair in run.audit.subgroups.items())
+    for pairs in grouped(by_column, lambda pair: pair[0]):
+        column, metric = pairs[0][0], pairs[0][1].ranked_by
+        values = grouped((group for _, table in pairs for group in table.groups), lambda group: group.value)
+        means = {
+            runs[0].value: statistics.fmean(run[metric] or 0 for run in runs)
+            for runs in values
+            if all(run.ranked for run in runs)
+        }
+        worst = min(means, key=means.__getitem__) if len(means) > 1 else None
+        for runs in values:
+            value, private = (
+                runs[0].value,
+                any(_exposes_individuals(column, run, len(values)) for run in runs),
+            )
+            yield Row(column, value, runs, private, value in means, metric if value == worst else None)
+
+
 def subgroup_table(study: Study, *, private: bool = False) -> Table | None:
     """The subgroups that may be passed on, or else the `private` rest."""
-    rows: list[dict[str, Cell]] = []
-    for setting in study.settings:
-        for column, measured in _by_column(setting):
-            values = grouped(
-                (group for table in measured for group in table.groups), lambda group: group.value
-            )
-            for runs in values:
-                if private == any(_exposes_individuals(column, run, len(values)) for run in runs):
-                    rows.append(
-                        {"Model": setting.label, "Column": column, "Value": runs[0].value}
-                        | {"Worst": _worst(runs[0].value, measured)}
-                        | {"Runs": count(len(runs)) if len(study.runs) > len(study.settings) else None}
-                        | _figures(runs)
-                    )
-    return Table.of("subgroups", rows, keys=3) if rows else None
+    rows: list[dict[str, Cell]] = [
+        {"Model": setting.label, "Column": row.column, "Value": row.value, "Rank": _rank(row)}
+        | {"Runs": count(len(row.runs)) if len(study.runs) > len(study.settings) else None}
+        | {"Samples": over_runs((run.samples for run in row.runs), COUNT)}
+        | metric_cells(row.runs)
+        for setting in study.settings
+        for row in subgroup_rows(setting)
+        if row.private == private
+    ]
+    of_concepts = [METRICS[name].title for name in ("true_concepts", "concept_accuracy", "attribute_f1")]
+    topics = {"How good is the label?": [], "How good are the concepts?": of_concepts}
+    return Table.of("subgroups", rows, keys=3, topics=topics) if rows else None
 
 
-def _by_column(setting: Setting) -> Iterator[tuple[str, list[Subgroups]]]:
-    """Each column, with its subgroups in every run that was evaluated by it."""
-    audits = [run.audit for run in setting.runs if run.audit]
-    for column in dict.fromkeys(column for audit in audits for column in audit.subgroups):
-        yield column, [audit.subgroups[column] for audit in audits if column in audit.subgroups]
+def worst_is_private(study: Study) -> bool:
+    return any(row.private and row.worst_by for setting in study.settings for row in subgroup_rows(setting))
 
 
-def _worst(value: str, measured: Sequence[Subgroups]) -> Badge | None:
-    if not (times := sum(table.worst == value for table in measured)):
-        return None
-    return Badge("worst" if times == len(measured) else f"worst in {times} of {len(measured)} runs", "worst")
-
-
-def _figures(runs: Sequence[Subgroup]) -> dict[str, Cell]:
-    """An interval is one run's, so it is shown only where there is no other."""
-    cells = metric_cells([run.metrics for run in runs])
-    if len(runs) == 1 and isinstance(accuracy := cells["Task accuracy"], Number):
-        cells["Task accuracy"] = replace(accuracy, interval=runs[0].interval)
-    return {"Samples": over_runs((run.samples for run in runs), COUNT), **cells}
+def _rank(row: Row) -> Badge | None:
+    if row.worst_by:
+        return Badge(f"worst {METRICS[row.worst_by].meaning.removeprefix('task ')}", "worst")
+    return None if row.ranked else Badge("not ranked", "plain")
 
 
 def _exposes_individuals(column: str, subgroup: Subgroup, subgroups: int) -> bool:

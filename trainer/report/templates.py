@@ -5,6 +5,7 @@ from importlib import resources
 
 import jinja2
 
+from conceptry.trainer.metrics.table import METRICS
 from conceptry.trainer.report import contents, glossary
 from conceptry.trainer.report.settings import shown_value
 from conceptry.trainer.report.tables import Badge, Number
@@ -26,8 +27,9 @@ def environment() -> jinja2.Environment:
     templates.tests["figure"] = lambda cell: isinstance(cell, Number)
     templates.tests["badge"] = lambda cell: isinstance(cell, Badge)
     templates.filters |= {"terms": glossary.table_terms, "model_title": glossary.model_title}
+    templates.filters |= {"clinical_scores": contents.clinical_scores, "metric_term": glossary.metric_term}
     templates.filters["shown_value"] = lambda pair: shown_value(*pair)
-    templates.globals.update(kinds=contents.KINDS, media_types=MEDIA_TYPES, seal=BLANK_SEAL)
+    templates.globals.update(kinds=contents.KINDS, metrics=METRICS, media_types=MEDIA_TYPES, seal=BLANK_SEAL)
     return templates
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from conceptry.trainer.evaluation.verdict import MEANINGS
 from tests.trainer.report.making import CLASSES, CONCEPTS, cut_off, open_tab
 
 pytestmark = pytest.mark.slow
@@ -65,6 +66,9 @@ def test_nothing_is_cut_off_on_a_phone_or_on_paper(page, examples):
 
 def test_the_page_names_its_subject_and_explains_its_names_and_columns(page):
     assert page.title() == "3 models on digits · conceptry report"
+    page.get_by_text("What the verdicts mean").click()
+    assert page.locator("#verdict details dd:visible").all_inner_texts() == list(MEANINGS.values())
+    page.get_by_text("What the verdicts mean").click()
     page.get_by_text("What the names mean").click()
     assert page.locator("#verdict dt:visible bdi").all_inner_texts() == ["cbm", "crbm", "eecbm", "+ hsic"]
     assert "Concept-residual model" in page.locator(".verdict", has_text="crbm + hsic").inner_text()
@@ -74,4 +78,4 @@ def test_the_page_names_its_subject_and_explains_its_names_and_columns(page):
             heading.textContent.startsWith(term.textContent) && term.nextSibling.textContent)
         ).map(heading => heading.textContent)"""
     )
-    assert set(unexplained) == {"Samples", "Parameters"}
+    assert set(unexplained) == {"Samples", "Parameters", "Value"}

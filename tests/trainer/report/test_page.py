@@ -282,11 +282,13 @@ def test_runs_on_different_data_are_kept_apart(lone, digits):
 
 @pytest.mark.slow
 @undrawn()
-def test_audits_on_other_data_get_their_own_table(lone, awkward, tmp_path):
+def test_audits_on_other_data_get_their_own_table_and_are_renewed_when_stale(lone, awkward, tmp_path):
     other = shutil.copytree(awkward, tmp_path / "other")
     manifest = json.loads((other / "manifest.json").read_text())
     (other / "manifest.json").write_text(json.dumps(manifest | {"fingerprint": "f" * 64}))
     audit = evaluate(lone, "val", str(other))
+    (stored,) = lone.glob("audits/val-*.json")
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 3, "task_accuracy": 0}))
     (row,) = read_table(write_report([lone]), "other-data")
     assert (row["Data"], row["Split"], float(row["Task accuracy"])) == (
         "other (ffffff)",
