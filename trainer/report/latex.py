@@ -7,7 +7,10 @@ from typing import NamedTuple
 # In ems and lines of \footnotesize. The article class has the least room at 11 and 12 points.
 PAGE_WIDTH, PAGE_LINES = 38.5, 36
 GAP, WIDEST_TEXT, WIDEST_KEYS, WIDEST_HEADING = 0.8, 12.0, 24.0, 6.0
+EMPTY = "-"
 _WIDTHS = {"ijlt.,:;'() -f": 0.39, "0123456789_": 0.5, "mwMW%@&": 1.03, "abcdeghknopqrsuvxyz": 0.56}
+# Words; for one that fits no line, its parts; and for such a part, its characters.
+_BREAKS = (r".+?(?: |$)", r".+?(?:[_=/:-]|\.(?=\D)|$)", ".")
 _ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -45,8 +48,9 @@ class _SetColumn(NamedTuple):
         return GAP + max(_width(line) for cell in self.cells for line in cell)
 
 
-def tabulars(keys: Sequence[Column], topics: Sequence[Sequence[Column]]) -> str:
-    """Every tabular starts with the `keys`, which say what a row is, and keeps to one topic."""
+def tabulars(keys: Sequence[Column], topics: Sequence[Sequence[Column]], references: int) -> str:
+    """Every tabular starts with the `keys`, which say what a row is, and keeps to one topic. Of the last
+    `references` rows it has only those with a figure in it."""
     leading = [_set(column, min(WIDEST_TEXT, WIDEST_KEYS / len(keys))) for column in keys]
     blocks: list[list[_SetColumn]] = []
     for topic in topics or [[]]:
@@ -56,7 +60,8 @@ def tabulars(keys: Sequence[Column], topics: Sequence[Sequence[Column]]) -> str:
             if too_wide and len(blocks[-1]) > len(leading):
                 blocks.append(list(leading))
             blocks[-1].append(column)
-    body = "\n\\par\\medskip\\noindent\n".join(tabular for block in blocks for tabular in _paged(block))
+    parts = (tabular for block in blocks for tabular in _paged(block, len(keys), references))
+    body = "\n\\par\\medskip\\noindent\n".join(parts)
     start = [r"% Needs \usepackage{booktabs}. Outside a float, its parts run on over pages."]
     return "\n".join([*start, r"{\footnotesize\setlength{\tabcolsep}{0.4em}\noindent", body, r"\par}", ""])
 
@@ -71,14 +76,20 @@ def _set(column: Column, widest: float) -> _SetColumn:
 
 
 def _wrapped(text: str, widest: float) -> list[str]:
-    """It breaks after a space or a mark that joins words, and within a word only if that fits no line."""
     lines = [""]
-    for word in re.findall(r".+?(?:[ _=/:-]|\.(?=\D)|$)", text):
-        for piece in word if _width(word.rstrip()) > max(widest, 1.5 * WIDEST_HEADING) else [word]:
-            if lines[-1] and _width((lines[-1] + piece).rstrip()) > widest:
-                lines.append("")
-            lines[-1] += piece
+    for piece in _pieces(text, max(widest, 1.5 * WIDEST_HEADING)):
+        if lines[-1] and _width((lines[-1] + piece).rstrip()) > widest:
+            lines.append("")
+        lines[-1] += piece
     return [line.rstrip() for line in lines]
+
+
+def _pieces(text: str, widest: float, patterns: Sequence[str] = _BREAKS) -> Iterator[str]:
+    for piece in re.findall(patterns[0], text):
+        if patterns[1:] and _width(piece.rstrip()) > widest:
+            yield from _pieces(piece, widest, patterns[1:])
+        else:
+            yield piece
 
 
 def _width(text: str) -> float:
@@ -89,12 +100,14 @@ def _width(text: str) -> float:
     )
 
 
-def _paged(columns: Sequence[_SetColumn]) -> Iterator[str]:
+def _paged(columns: Sequence[_SetColumn], keys: int, references: int) -> Iterator[str]:
     """A tabular cannot break across pages."""
     sides = [column.side for column in columns]
     head, *rows = zip(*(column.cells for column in columns), strict=True)
     pages: list[list[Sequence[list[str]]]] = [[]]
-    for row in rows:
+    for place, row in enumerate(rows):
+        if place >= len(rows) - references and all(cell == [EMPTY] for cell in row[keys:]):
+            continue
         if pages[-1] and sum(max(map(len, cells)) for cells in (*pages[-1], row)) > PAGE_LINES:
             pages.append([])
         pages[-1].append(row)

@@ -141,7 +141,7 @@ class Table:
             for index, heading in enumerate(self.headings)
         ]
         topics = [[columns[index] for index in indices] for indices in self._by_topic().values()]
-        return latex.tabulars(columns[: self.keys], topics)
+        return latex.tabulars(columns[: self.keys], topics, self.references)
 
     def _markdown(self) -> str:
         head, *body = (
@@ -160,7 +160,7 @@ def one_line(text: str) -> str:
 def _lines(cell: Cell) -> list[str]:
     if isinstance(cell, Number):
         return cell.lines()
-    return [one_line(cell.text if isinstance(cell, Badge) else cell or "-")]
+    return [one_line(cell.text if isinstance(cell, Badge) else cell or latex.EMPTY)]
 
 
 def _fields(cell: Cell) -> Mapping[str, str | float | None]:
