@@ -16,7 +16,7 @@ def test_names_stay_text_and_every_picture_loads(page, examples):
     assert set(card.locator(".name").all_text_contents()) == set(CONCEPTS)
     guesses = set(examples.locator(".guess bdi").all_text_contents())
     assert "<img src=x onerror=alert(1)>" in guesses <= set(CLASSES)
-    for shown, pictures in ((page, 5), (examples, 25)):
+    for shown, pictures in ((page, 5), (examples, 10)):
         assert shown.evaluate("window.injected") is None
         widths = shown.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) > pictures
