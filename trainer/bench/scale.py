@@ -71,7 +71,7 @@ def count_steps() -> list[dict[str, Any]]:
 def count_batch_norm() -> list[dict[str, Any]]:
     """The `operations` that the backbone's two passes launch on a GPU in bf16, and the `bytes` that these
     read and write, with plain BatchNorm and with grouped."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for variant, kind in (("plain", "local"), ("grouped", "grouped")):
         body = _backbone(_config(1, kind), Ranks(META)).laid_out().body
         for layer in body.modules():

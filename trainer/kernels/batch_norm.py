@@ -63,7 +63,7 @@ class BatchNormKernels:
     def fit(values: Tensor, layer: Any) -> bool:
         """Whether they can take these tensors, of which they get only the addresses."""
         tensors = layer.weight, layer.bias, layer.running_mean, layer.running_var
-        return (
+        return bool(
             values.dtype in CHECK_TOLERANCE
             and values.is_contiguous(memory_format=torch.channels_last)
             and values.shape[1] % VECTOR == values.storage_offset() % VECTOR == 0
