@@ -82,7 +82,7 @@ def _encoded(image: AnyImage, pixel_range: pixels.Range | None) -> bytes:
             return array_bytes(array)
         image = Image.fromarray(array)
     if not isinstance(image, Image.Image):
-        return pixels.read_image(image)
+        return pixels.read_image(image, pixel_range)
     if not image.mode.startswith("I") or (pixels.has_twelve_bits(image) and not pixel_range):
         return array_bytes(np.asarray(pixels.upright(image)))
     values = np.asarray(pixels.turned(image))

@@ -23,7 +23,15 @@ from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet, Split
 from conceptry.shards.sources.files.layout import list_images
 from conceptry.shards.sources.stored import StoredImage, derived
-from conceptry.shards.tables.corrections import LABEL, Corrected, corrections_in, merged, other_folder, refuse
+from conceptry.shards.tables.corrections import (
+    LABEL,
+    Corrected,
+    Correction,
+    corrections_in,
+    merged,
+    other_folder,
+    refuse,
+)
 from conceptry.shards.tables.options import TableOptions
 from conceptry.shards.tables.sample_names import SampleNames, unguarded
 from conceptry.shards.tables.table import Table
@@ -45,7 +53,7 @@ def read_corrected(
     problems = corrections.problems
     before = list(_stored_samples(shards, stored))
     samples, finder = list(before), _Finder(shards, stored, images, tables[0].path.parent)
-    rows_of = defaultdict(list)
+    rows_of: dict[int, list[Correction]] = defaultdict(list)
     for cell, rows in corrections.by_cell().items():
         try:
             rows_of[finder.place(cell, samples)] += rows

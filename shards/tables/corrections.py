@@ -61,7 +61,8 @@ class Corrections:
     def of(self, names: Iterable[str]) -> tuple[dict[int, Corrected], dict[str, Corrected]]:
         """Those of the named images, by position; and those of any other image, by its name in the file."""
         index, problems = SampleNames(names), list[str]()
-        found, others = defaultdict(list), {}
+        found: dict[int, list[Correction]] = defaultdict(list)
+        others = {}
         for cell, rows in self.by_cell().items():
             if not (matches := index.matches(cell)):
                 others[unguarded(cell)] = merged(rows, problems)
@@ -119,9 +120,9 @@ def corrections_in(
 def merged(rows: Sequence[Correction], problems: list[str]) -> Corrected:
     """Of one image. Where its rows disagree nothing says which is right, so that cell is not set."""
     first: dict[int | None, tuple[float, str]] = {}  # by column; None is the label
-    disputed = set()
+    disputed: set[int | None] = set()
     for row in rows:
-        cells: dict[int | None, float] = {None: row.label} if row.label is not None else {**row.values}
+        cells = dict[int | None, float](row.values.items() if row.label is None else [(None, row.label)])
         clashes = [
             column
             for column, value in cells.items()

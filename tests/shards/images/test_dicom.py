@@ -10,6 +10,8 @@ from PIL import Image
 from pydicom import dcmread, uid
 
 from conceptry.shards.images.pixels import load_image
+from conceptry.shards.images.preparing import prepare_image
+from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.utils.errors import UserError
 from tests.shards.data import encoded, images_split, noise
@@ -90,6 +92,7 @@ def test_a_pixel_range_takes_the_place_of_the_window_in_shards_and_in_prediction
     brightness = (X[:, :32] / 2 - 1024 + 500) / 1200
     brightness = 1 - brightness if photometric == "MONOCHROME1" else brightness
     assert_shows(images_split([data], tmp_path, pixel_range=window).image(0).convert("L"), brightness)
+    assert_shows(prepare_image(data, Preprocessing(image_size=32), window)[0], brightness)
 
 
 @pytest.mark.parametrize(
