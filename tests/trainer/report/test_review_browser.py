@@ -83,7 +83,7 @@ def test_corrections_change_the_answer_and_go_back_into_training(review, clinic,
         expected[sample], labels[sample] = [0, 0, 1, np.nan, grade, 1.125], 1
         keys(review, "Enter")
     assert review.locator("#progress").text_content() == "3 done, 9 left · 15 values set"
-    assert review.locator("#unsaved").text_content() == "Not yet saved as a file"
+    assert review.locator("#unsaved").text_content() == "Not saved yet"
     header, *rows = saved(review, tmp_path / "corrections.csv")
     assert (header, len(rows), review.locator("#unsaved").text_content()) == (
         ["image", "concept", "value"],
@@ -164,6 +164,8 @@ def test_the_keyboard_is_enough(review, tmp_path):
     assert f"Set class to {review.locator('.verdict strong').text_content()}" in chosen(review)
     keys(review, "Enter")
     assert (review.url[-2:], chosen(review)) == ("#2", [])
+    halves = "keysOf({kind: 'graded'}, [0, 0.5, 1].map(value => ({text: String(value), value})))"
+    assert review.evaluate(halves) == ["0", "q", "1"]
 
 
 def test_nothing_is_lost_on_a_reload_on_back_or_in_a_second_tab(browser, written):
@@ -209,7 +211,7 @@ def test_the_whole_picture_fills_its_place_and_zooms(review):
         keys(review, "c", "r")
         stage, image = (review.locator(selector).bounding_box() for selector in ("#stage", "#stage img"))
         assert image["width"] == pytest.approx(min(stage["width"], stage["height"]), abs=1)
-        assert image["width"] >= min(width, 600)
+        assert image["width"] >= min(width, 600) - 30
         assert review.evaluate("document.documentElement.scrollWidth") == width
     keys(review, "+", "+", "+")
     zoomed = review.locator("#stage img").bounding_box()

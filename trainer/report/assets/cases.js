@@ -218,7 +218,7 @@ function conceptRow(current, place, control, showMap) {
     const before = readingText(concept, current.before.values);
     const isSet = value !== undefined && value !== UNKNOWN;
     const now = isSet ? valueText(concept, value) : readingText(concept, current.now.values);
-    const change = now === before ? [] : [element("small", "before", breakable(before), " → ")];
+    const change = now === before ? [] : [element("small", "before", breakable(before))];
     predicted.replaceChildren(...change, element("span", "now", breakable(now)));
     node.classList.toggle("set", value !== undefined);
     node.classList.toggle("mistaken", current.mistaken(place));

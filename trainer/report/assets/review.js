@@ -19,6 +19,13 @@ function csvCell(value) {
   return /[",;\t\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
 
+// No is 0, and words count from 1. Where a choice is a digit, that is its key, and the others get letters.
+function keysOf({ kind }, choices) {
+  const isDigit = ({ text }) => /^\d$/.test(text);
+  const spare = [...(kind === "binary" ? "01" : choices.some(isDigit) ? "qwetyuopad" : "1234567890")];
+  return choices.map((choice) => (choice.value === UNKNOWN || isDigit(choice) ? choice.text : spare.shift()));
+}
+
 // What the expert has set, by case and concept; which cases are done; and what the last saved file held.
 class Work {
   constructor(key) {
@@ -94,6 +101,7 @@ class Review {
   }
 
   open() {
+    this.work.load();
     const named = Number(location.hash.slice(1)) - 1;
     this.index = this.work.last = named in this.cases.examples ? named : (this.work.last ?? 0);
     if (named !== this.index) history.replaceState(null, "", `#${this.index + 1}`);
@@ -106,7 +114,7 @@ class Review {
     byId("questions").replaceChildren(
       ...section("Most worth checking", this.rows.slice(0, first.length)),
       ...section("Other concepts", this.rows.slice(first.length, -1)),
-      ...section("Your answer", this.rows.slice(-1)),
+      this.rows.at(-1).node,
     );
     this.restore();
     this.activate(0, false);
@@ -132,10 +140,7 @@ class Review {
     const make = options?.length <= MOST_BUTTONS ? buttonsControl : menuControl;
     const control = options ? make(concept.name, choices, change) : numberControl(concept.name, change);
     const row = place === LABEL ? this.classRow(control) : conceptRow(current, place, control, () => this.toggleMap(place));
-    // A grade's key is its own digit, no is 0, and words count from 1.
-    const byDigit = options?.every(({ text }) => /^\d$/.test(text));
-    const keyOf = ({ text, value }, index) => (value === UNKNOWN ? "?" : byDigit ? text : String(concept.kind === "binary" ? index : (index + 1) % 10));
-    const keys = control.buttons ? choices.map(keyOf) : [];
+    const keys = control.buttons ? keysOf(concept, choices) : [];
     control.buttons?.forEach((made, index) => {
       if (keys[index] !== choices[index].text) made.dataset.key = keys[index];
       if (choices[index].value === UNKNOWN) Object.assign(made, { className: "unknown", title: "The image does not show it" });
@@ -150,7 +155,7 @@ class Review {
   classRow(control) {
     const { label } = this.current.example;
     const stored = element("span", "stored", ...(label === null ? [] : [breakable(this.cases.classes[label])]));
-    const node = element("div", "concept", element("span", "name", "class"), stored, control.node);
+    const node = element("div", "concept label", element("span", "name", "class"), stored, control.node);
     const update = () => {
       const value = this.work.cells[this.index]?.[LABEL];
       node.classList.toggle("set", value !== undefined);
@@ -231,7 +236,7 @@ class Review {
     if (target.matches("[type=range]") && key.startsWith("Arrow")) return;
     const { place, choices, keys } = this.rows[this.active];
     const choose = (value) => () => {
-      if (value === undefined) return;
+      if (value === undefined || event.repeat) return;
       this.set(place, value);
       this.activate(this.active + 1);
     };
@@ -245,7 +250,7 @@ class Review {
     const inMenu = { ...inText, ArrowLeft: click("previous"), ArrowRight: click("next"), Delete: withdraw, Backspace: withdraw };
     const elsewhere = {
       ...inMenu,
-      ...Object.fromEntries(keys.map((digit, index) => [digit, choose(choices[index].value)])),
+      ...Object.fromEntries(keys.map((name, index) => [name, choose(choices[index].value)])),
       " ": choose(this.suggestion(place)),
       "+": click("zoom-in"),
       "=": click("zoom-in"),
@@ -282,8 +287,8 @@ class Review {
     const change = now === before ? [] : [element("span", "changed", "was ", breakable(before))];
     byId("answer").replaceChildren(
       element("h2", "", `Case ${this.index + 1} of ${this.links.length}`, element("small", "", breakable(current.example.name))),
-      element("p", "verdict", "The model's answer: ", element("strong", "", breakable(now)), ...change),
-      element("div", "guesses", ...guesses(current)),
+      element("p", "verdict", "Model: ", element("strong", "", breakable(now)), ...change),
+      element("div", cases.classes.length > CLASSES_THAT_FIT ? "guesses ranked" : "guesses", ...guesses(current)),
       ...(current.predict ? [] : [element("p", "notice", `${CANNOT_REPLAY} What you set is saved all the same.`)]),
     );
   }
@@ -300,10 +305,11 @@ class Review {
     const done = Object.keys(work.done).length;
     const cells = total(Object.values(work.cells).map((ofCase) => Object.keys(ofCase).length));
     byId("progress").textContent = `${done} done, ${links.length - done} left · ${cells} ${cells === 1 ? "value" : "values"} set`;
-    byId("unsaved").textContent = work.unsaved ? "Not yet saved as a file" : cells ? "Saved" : "";
+    byId("unsaved").textContent = work.unsaved ? "Not saved yet" : cells ? "Saved" : "";
     byId("unsaved").className = work.unsaved ? "pending" : "";
     byId("no-storage").hidden = work.kept;
     byId("save").disabled = !cells;
+    byId("erase").disabled = !cells && !done;
     byId("previous").disabled = this.index === 0;
     byId("next").disabled = this.index === links.length - 1;
     byId("done").disabled = done === links.length;
