@@ -82,7 +82,7 @@ def predict(
                 _print_prediction(result)
         if as_json:
             print_json({"predictions": predictions, "errors": list(map(asdict, faults))})
-    _end_on(faults)
+    end_on(faults)
 
 
 def explain(
@@ -105,7 +105,7 @@ def explain(
     with trusting_code(trust_code):
         count, faults = explaining.explain(run, images, out, concepts or [], overwrite=overwrite)
     print(f"Wrote {count:,} picture(s) to {out}.")
-    _end_on(faults)
+    end_on(faults)
 
 
 def export(
@@ -127,7 +127,7 @@ def export(
     print(f"Wrote {out}. {out / README} shows how to run it.")
 
 
-def _end_on(faults: "list[Unreadable]") -> None:
+def end_on(faults: "list[Unreadable]") -> None:
     for fault in faults:
         print(f"conceptry: {fault.error}", file=sys.stderr)
     if faults:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from conceptry.trainer.cli.options import Overwrite, TrustCode
-from conceptry.trainer.cli.predict import Out, Run, _end_on
+from conceptry.trainer.cli.predict import Out, Run, end_on
 from conceptry.utils.launch import Launch
 
 
@@ -44,4 +44,4 @@ def review(
         )
     print(f"Wrote {written.cases:,} of {written.offered:,} cases to {written.page}.")
     print("The page holds their images and names. Its button saves the expert's corrections.csv.")
-    _end_on(written.faults)
+    end_on(written.faults)

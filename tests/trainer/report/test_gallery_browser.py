@@ -134,7 +134,7 @@ def test_a_map_says_what_it_shows_zooms_and_goes_with_reset(gallery, card):
     word = card.locator(".now").first.text_content().split()[0]
     card.get_by_role("button", name="third", exact=True).click()
     rows, columns = card.locator("canvas").evaluate("canvas => [canvas.height, canvas.width]")
-    assert card.locator(".legend").text_content() == (
+    assert card.locator(".map-legend").text_content() == (
         f"third = {word} speaks for it speaks against it "
         f"{rows} × {columns} cells, over the part that the model sees (dashed)."
     )
@@ -144,9 +144,9 @@ def test_a_map_says_what_it_shows_zooms_and_goes_with_reset(gallery, card):
     assert gallery.locator("dialog canvas").bounding_box()["width"] > 2.5 * small["width"]
     gallery.keyboard.press("Escape")
     card.get_by_role("button", name="grade", exact=True).click()
-    assert card.locator(".legend").text_content().startswith("grade raises it lowers it")
+    assert card.locator(".map-legend").text_content().startswith("grade raises it lowers it")
     card.get_by_role("button", name="Reset").click()
-    assert (gallery.locator("canvas").count(), card.locator(".legend").text_content()) == (0, "")
+    assert (gallery.locator("canvas").count(), card.locator(".map-legend").text_content()) == (0, "")
 
 
 def test_a_correction_that_acts_is_never_hidden(examples):

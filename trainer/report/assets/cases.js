@@ -124,10 +124,10 @@ function picture(example, map) {
 }
 
 function legend(map) {
-  if (!map) return element("p", "legend");
+  if (!map) return element("p", "map-legend");
   const keys = ["red", "blue"].filter((colour) => map[colour]).flatMap((colour) => [element("span", colour, map[colour]), " "]);
   const extent = `${map.cells.length} × ${map.cells[0].length} cells, over the part that the model sees (dashed).`;
-  return element("p", "legend", element("strong", "", breakable(map.title)), " ", ...keys, element("small", "", extent));
+  return element("p", "map-legend", element("strong", "", breakable(map.title)), " ", ...keys, element("small", "", extent));
 }
 
 // The classes' probabilities. The answer, the first answer and the true class always show.

@@ -2,6 +2,7 @@
 
 const ASKED_FIRST = 3; // concepts, by their worth; the others follow in the data's order
 const MOST_BUTTONS = 10; // more choices are a menu
+const SHORT_WORD = 10; // letters; longer values do not fit beside their concept's name
 const LABEL = "label"; // the class, beside the concepts' places
 
 // Text that a spreadsheet would run as a formula, or turn into a truth value, a number or a date.
@@ -146,6 +147,7 @@ class Review {
       if (choices[index].value === UNKNOWN) Object.assign(made, { className: "unknown", title: "The image does not show it" });
     });
     row.node.tabIndex = -1;
+    row.node.classList.toggle("wordy", place !== LABEL && concept.values.some((word) => word.length > SHORT_WORD));
     const position = () => this.rows.findIndex((other) => other.node === row.node);
     row.node.addEventListener("click", (event) => event.detail && this.activate(position()));
     row.node.addEventListener("focusin", () => this.markActive(position()));
