@@ -88,6 +88,24 @@ def train(
 
 
 @app.command()
+def predict(
+    model: Annotated[str, typer.Option(metavar="NAME", help="As `conceptry presets` lists it.")] = "codebook",
+    quick: Annotated[bool, typer.Option("--quick", help="Three rounds.")] = False,
+    threads: ThreadsOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Time one prediction. Ratios are to decoding and a bare ResNet-18, or to a tenth of the concepts.
+
+    Example: conceptry bench predict --model cbm --threads 1
+    """
+    from conceptry.trainer.bench.predict import benchmark_predict
+
+    target = set_up(device, threads)
+    show(benchmark_predict(model, target, 3 if quick else 21), target, as_json)
+
+
+@app.command()
 def annotate(
     model: Annotated[str, typer.Option(metavar="NAME", help="As for `conceptry annotate`.")] = DEFAULT_MODEL,
     images: Annotated[int, typer.Option(min=1, help="How many made-up photos.")] = 2048,

@@ -26,7 +26,7 @@ class Contributions(NamedTuple):
 
     concepts: Tensor  # (K,) on the CPU; a categorical concept's is divided among its values
     side_channel: float
-    base: float  # the centred logit with every concept at its training mean, and a typical side channel
+    base: float  # the centred logit with typical concepts and a typical side channel
 
     @property
     def side_share(self) -> float:
@@ -56,13 +56,15 @@ class Explainer:
         parts, without, whole = [], [], []
         for side in sides:
             given = Encoding(encoding.concept_logits, side)
-            game = self._game(given, intervention, label)
-            if (mixture := self.model.head_mixture(given, intervention)) is None:
+            typical = self.model.typical_mixture(self.typical._replace(side=side))
+            if typical and (mixture := self.model.head_mixture(given, intervention)):
+                empty = float(_centred(_mixed_logits(typical), label))
+                full = float(_centred(self.model.predict(given, intervention).label_logits, label))
+                parts.append(self._of_mixtures(typical, mixture, label, full - empty))
+            else:
+                game = self._game(given, intervention, label)
                 empty, full = game(ends).tolist()
                 parts.append(_shapley_values(game, self.count, self.device))
-            else:
-                empty, full, by_column = self._of_mixture(mixture, given, intervention, label)
-                parts.append(by_column.new_zeros(self.count).index_add_(0, self.attribute_of, by_column))
             without.append(empty)
             whole.append(full)
         concepts, space = torch.stack(parts).mean(0)[self.attribute_of], self.model.concepts
@@ -87,20 +89,14 @@ class Explainer:
         rows = max(1, MOST_CELLS // sum(part.shape[1] for part in encoding))
         return lambda sets: torch.cat([centred_logits(part) for part in sets.split(rows)])
 
-    def _of_mixture(
-        self, mixture: HeadMixture, encoding: Encoding, intervention: Intervention | None, label: int
-    ) -> tuple[float, float, Tensor]:
-        """The centred logit without the concepts and with them, and each column's part of the difference."""
-        means, weights = self.model.concepts.from_data(self.means), mixture.weights[0]
-        start = mixture.offsets + means @ mixture.slopes.T
-        steps = (mixture.activations[0] - means)[weights > 0]
-        gradient = _mean_gradient(weights[weights > 0], start, steps @ mixture.slopes.T, label)
-        parts = (gradient @ mixture.slopes * steps).sum(0).double()
-        empty = float(_centred(start, label))
-        full = float(_centred(self.model.predict(encoding, intervention).label_logits, label))
+    def _of_mixtures(self, typical: HeadMixture, mixture: HeadMixture, label: int, rise: float) -> Tensor:
+        """(A,) along the path from a typical image's vectors to the means, and on to this image's. A head
+        that reads hard vectors is often very sure of the means themselves, so they would be a poor base."""
+        means = self.model.concepts.from_data(self.means)
+        parts = (_from_means(mixture, means, label) - _from_means(typical, means, label)).double()
         # What the quadrature misses is shared by size, so that 0 stays 0.
-        sizes = parts.abs() / parts.abs().sum().clamp(min=1e-30)
-        return empty, full, parts + (full - empty - parts.sum()) * sizes
+        parts += (rise - parts.sum()) * parts.abs() / parts.abs().sum().clamp(min=1e-30)
+        return parts.new_zeros(self.count).index_add_(0, self.attribute_of, parts)
 
 
 def typical_side(network: Network) -> Tensor:
@@ -133,6 +129,19 @@ def _shapley_values(game: Game, count: int, device: torch.device) -> Tensor:
     places = torch.rand(orders, count, generator=generator).argsort(1).to(device)
     batches = torch.cat([places, count - 1 - places]).split(max(1, MOST_CELLS // count**2))
     return torch.cat([gains(batch) for batch in batches]).mean(0)
+
+
+def _mixed_logits(mixture: HeadMixture) -> Tensor:
+    answers = (mixture.activations @ mixture.slopes.T + mixture.offsets[:, None]).log_softmax(2)
+    return (answers + mixture.weights.log()[:, :, None]).logsumexp(1)
+
+
+def _from_means(mixture: HeadMixture, means: Tensor, label: int) -> Tensor:
+    """(K,) each column's part in the centred logit's rise, as the vectors move out from `means`."""
+    possible, slopes = mixture.weights[0] > 0, mixture.slopes
+    steps, start = mixture.activations[0, possible] - means, mixture.offsets + means @ slopes.T
+    gradient = _mean_gradient(mixture.weights[0, possible], start, steps @ slopes.T, label)
+    return (gradient @ slopes * steps).sum(0)
 
 
 def _mean_gradient(weights: Tensor, start: Tensor, moves: Tensor, label: int) -> Tensor:

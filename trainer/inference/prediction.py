@@ -105,7 +105,7 @@ class Prediction(_Reading):
             `name::value` for each of its values.
         categorical: The categorical concepts again, each as a whole.
         logit: The predicted class's logit, less the mean logit.
-        base_value: That figure with every concept at its training mean, and a typical side channel.
+        base_value: That figure for a typical image, of which nothing is known.
         side_channel_contribution: The side channel's part of `logit`.
         side_channel_share: How much of this decision the side channel made and the concepts did not, from
             0 to 1. It is 0 for a model that has none.

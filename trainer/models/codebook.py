@@ -281,6 +281,11 @@ class Codebook(ConceptModel):
             self.fitted_head.bias + self._offsets(encoding.side),
         )
 
+    def typical_mixture(self, typical: Encoding) -> HeadMixture:
+        vectors = torch.cat([self.book, self.concepts.activate(typical.concept_logits)])
+        offsets = self.fitted_head.bias + self._offsets(typical.side)
+        return HeadMixture(self.prior.softmax(0)[None], vectors[None], self.fitted_head.weight, offsets)
+
     def marginal_logits(self, logits: Tensor) -> Tensor:
         space, concepts = self.concepts, self._independent(logits)
         scores = self._scores(concepts)

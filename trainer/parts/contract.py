@@ -189,6 +189,10 @@ class ConceptModel(nn.Module, ABC):
         """If `predict` averages a linear head over vectors of concepts, contributions follow that form."""
         return None
 
+    def typical_mixture(self, typical: Encoding) -> HeadMixture | None:
+        """The mixture for an image of which nothing is known. `typical` has the concepts' training means."""
+        return self.head_mixture(typical, None)
+
     def logits_for(self, values: Tensor) -> Tensor:
         """The concept logits that stand for these values, which are in the data's units."""
         space, shares = self.concepts, values.clamp(1e-7, 1 - 1e-7)

@@ -112,18 +112,18 @@ def test_with_a_deep_head_they_are_near_the_shapley_values_of_all_subsets():
     assert parts[5] == pytest.approx(0, abs=1e-5)
 
 
-def near_even_chest():
+def near_even_chest(findings=12):
     """A codebook model for which findings 0 and 1 speak for disease, and an image whose finding 0 is in
-    doubt. Ten more findings are rare, surely absent, and not read by the head."""
+    doubt. The other findings are rare, surely absent, and not read by the head."""
     torch.manual_seed(0)
-    truth = (torch.rand(3000, 12) < 0.1).float()
+    truth = (torch.rand(3000, findings) < 0.1).float()
     label = truth[:, :2].amax(1).long()
     network = network_of(task := make_task(truth, label, 2), name="codebook", residual_size=0)
     network.model.fit_annotations(Annotations(truth, truth >= 0, label), Criterion(task))
     head = network.model.fitted_head
     head.weight[:, 2:] = 0
     network.model.answers.copy_(head(network.model.book).softmax(1))
-    return network, Encoding(torch.tensor([[0.0] + [-8.0] * 11]), torch.zeros(1, 0))
+    return network, Encoding(torch.tensor([[0.0] + [-8.0] * (findings - 1)]), torch.zeros(1, 0))
 
 
 @torch.no_grad()
@@ -137,17 +137,35 @@ def test_the_codebook_model_explains_a_near_even_case_by_the_finding_in_doubt():
     assert float(parts.concepts.sum()) + parts.base == pytest.approx(centred(logits, 1), abs=1e-5)
 
 
-def test_a_mixtures_contributions_are_the_gradient_along_the_path_from_the_means():
+@torch.no_grad()
+def test_the_codebook_model_explains_an_image_that_tells_nothing_by_the_base_rate_alone():
+    network, encoding = near_even_chest(findings=3)
+    task = network.config.task
+    parts = Explainer(network)(
+        encoding._replace(concept_logits=torch.tensor([task.concept_mean]).logit()), None, 1
+    )
+    assert parts.concepts.abs().max() < 0.02
+    assert 2 * parts.base == pytest.approx(math.log(task.class_counts[1] / task.class_counts[0]), abs=0.05)
+
+
+def test_a_mixtures_contributions_are_the_gradient_along_the_path_through_the_means():
     network, _ = near_even_chest()
     encoding = Encoding(torch.tensor([[0.2, -1.0] + [-3.0] * 10]), torch.zeros(1, 0))
-    with torch.no_grad():
-        weights, vectors, slopes, offsets = (p.double() for p in network.model.head_mixture(encoding, None))
-    means = torch.tensor(network.config.task.concept_mean).double()
-    times = ((torch.arange(1000.0).double() + 0.5) / 1000)[:, None, None].repeat(1, 1, 12).requires_grad_()
-    answers = weights @ ((means + times * (vectors - means)) @ slopes.T + offsets).softmax(2)
-    (gradient,) = torch.autograd.grad(answers.log().diff().mean() / 2, times)
-    parts = Explainer(network)(encoding, None, 1)
-    assert parts.concepts.tolist() == pytest.approx(gradient.sum((0, 1)).tolist(), abs=1e-3)
+    model, means = network.model.requires_grad_(False), torch.tensor([network.config.task.concept_mean])
+
+    def from_means(mixture):
+        weights, vectors, slopes, offsets = (part.double() for part in mixture)
+        times = (
+            ((torch.arange(1000.0).double() + 0.5) / 1000)[:, None, None].repeat(1, 1, 12).requires_grad_()
+        )
+        answers = weights @ ((means + times * (vectors - means)) @ slopes.T + offsets).softmax(2)
+        return torch.autograd.grad(answers.log().diff().mean() / 2, times)[0].sum((0, 1))
+
+    typical = model.typical_mixture(encoding._replace(concept_logits=means.logit()))
+    expected = from_means(model.head_mixture(encoding, None)) - from_means(typical)
+    assert Explainer(network)(encoding, None, 1).concepts.tolist() == pytest.approx(
+        expected.tolist(), abs=1e-3
+    )
 
 
 def three_among_twenty():
