@@ -31,7 +31,7 @@ def paired_difference(folds: list[Array], groups: Sequence[Array | None] | None 
     The 95% interval adds the variance from drawing other samples to that from training other runs, with
     Satterthwaite's degrees of freedom.
     """
-    runs = np.concatenate([fold.mean(1) for fold in folds], groups)
+    runs = np.concatenate([fold.mean(1) for fold in folds])
     parts = []
     for fold, group in zip(folds, groups or [None] * len(folds), strict=True):
         errors = by_group(fold.mean(0) - fold.mean(), group) / fold.shape[1] * len(fold) / len(runs)
