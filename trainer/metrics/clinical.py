@@ -32,7 +32,7 @@ class Cuts(NamedTuple):
 
 
 def has_both(positive: Array) -> bool:
-    return 0 < np.count_nonzero(positive) < len(positive)
+    return 0 < int(np.count_nonzero(positive)) < len(positive)
 
 
 def average_precision(scores: Array, positive: Array) -> float:

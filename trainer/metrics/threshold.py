@@ -16,7 +16,7 @@ MOST_LOG_ODDS = 25.0  # beyond it a probability is too near 1 to be stored exact
 def checked_rule(rule: object) -> float | str | None:
     """In the one spelling that a config stores."""
     if rule is None or rule in ("auto", "balanced"):
-        return rule  # type: ignore[return-value]
+        return rule
     found = re.fullmatch(r"(?:(sensitivity|specificity)\s*:)?(.+)", str(rule).strip())
     with suppress(ValueError):
         if found and found[1] and 0 < float(found[2]) <= 1:
