@@ -1,10 +1,10 @@
 # ResNet-34, 299 pixels and SGD, as in the EE-CBM paper.
 # The epochs, batch size, rates and loss weights are this project's, and are not tuned on this data.
-description: CheXpert's chest radiographs. Fine-tunes ResNet-34 at 299 pixels.
+description: CheXpert's chest radiographs. Fine-tunes ResNet-34 on the whole image at 299 pixels.
 data:
   path: data/chexpert
   image_size: 299
-  crop_fraction: 1
+  resize: squash  # a finding can lie at a lung's edge
   interpolation: bilinear
 backbone:
   name: resnet34.tv_in1k

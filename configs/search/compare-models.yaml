@@ -21,7 +21,7 @@ search:
     intcem: {base: cifar100-intcem}
     mixcem: {base: cifar100-mixcem}
     ecbm: {base: cifar100-ecbm, train.head_lr: null}
-    eecbm: {base: cifar100-eecbm}
+    eecbm: {base: cifar100-eecbm, model.intervention_rate: 0}  # as in its paper
     eecbm-sealed: {base: cifar100-eecbm-sealed}
     crbm-sealed: {base: cifar100-crbm-sealed}
   space:

@@ -1,5 +1,6 @@
 # The ablations of the EE-CBM paper's Table 3, with its five seeds: 20 trials.
 base: cifar100-eecbm
+model.intervention_rate: 0  # as in the paper
 search:
   seeds: [0, 1, 2, 3, 4]
   variants:

@@ -1,7 +1,9 @@
-# What EE-CBM's paper leaves open, searched for a model that gains from corrections. No concept is corrected
-# in training, except in the last variant, which departs from the paper.
+# For graded concepts: what EE-CBM's paper leaves open, searched for a model that gains from corrections.
+# No concept is corrected in training, except in the last variant, which departs from the paper.
 base: features-eecbm
-train.epochs: 4
+train.epochs: 3
+train.lr: 0.001
+train.head_lr: 0.003
 train.monitor: last
 search:
   trials_per_variant: 8
