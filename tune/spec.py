@@ -99,10 +99,13 @@ Sentences = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 class Resources(Frozen):
     """What one trial takes of the cluster."""
 
-    workers: int = Field(1, ge=1, description="Ranks of one trial; several run through Ray Train.")
+    workers: int = Field(1, ge=1, description="Ranks of one trial. More than one run through Ray Train.")
     cpus: int = Field(1, ge=1, description="CPUs, and threads, of each worker.")
     gpus: float | None = Field(
-        None, ge=0, le=1, description="Share of a GPU for each worker; null is 1 if there are GPUs."
+        None,
+        ge=0,
+        le=1,
+        description="Share of a GPU for each worker. Null means a whole one, if there are GPUs.",
     )
 
     @model_validator(mode="after")
@@ -118,33 +121,50 @@ class Asha(Frozen):
     grace_epochs: int | None = Field(
         None, ge=1, description="Epochs before ASHA may first stop a trial; null turns ASHA off."
     )
-    reduction: float = Field(3, gt=1, description="One in this many trials goes on at each rung.")
+    reduction: float = Field(
+        3, gt=1, description="Each time that ASHA compares the trials, one in this many goes on."
+    )
 
 
 class Options(Frozen):
     """The `search.*` keys, but for the space and the variants."""
 
-    dir: str = Field(min_length=1, description="The search's folder; by default `runs/search-` and its name.")
+    dir: str = Field(
+        min_length=1,
+        description="The search's folder. By default it is `runs/search-NAME`, after the search's name.",
+    )
     trials: int | None = Field(
-        None, ge=1, le=MOST_TRIALS, description="The budget, counting each seed; null is a whole grid."
+        None,
+        ge=1,
+        le=MOST_TRIALS,
+        description="How many trials to run, with each seed counting as one. Null runs the whole grid.",
     )
     trials_per_variant: int | None = Field(
-        None, ge=1, le=MOST_TRIALS, description="The budget for each variant, unless `trials` is set."
+        None,
+        ge=1,
+        le=MOST_TRIALS,
+        description="How many trials to run for each variant, unless `search.trials` is set.",
     )
     seeds: tuple[NonNegativeInt, ...] = Field(
-        (0,), min_length=1, description="A setting runs once with each."
+        (0,), min_length=1, description="Each setting runs once with each of these seeds."
     )
     retrain: tuple[NonNegativeInt, ...] = Field(
         (), description="After the budget is spent, each variant's best setting also runs with these seeds."
     )
-    sampler: Literal["random", "optuna"] = Field("random", description="Draws the axes that are not grids.")
+    sampler: Literal["random", "optuna"] = Field(
+        "random", description="How values are drawn for the keys that are not searched as a grid."
+    )
     objective: Sentences = Field(
         ("max task_accuracy",),
         min_length=1,
         description="`max METRIC` or `min METRIC`, or a list of them. Where validation chooses a threshold, "
         "the default is `max balanced_accuracy`.",
     )
-    constraints: Sentences = Field((), description="Such as `random_concepts < 0.1`, or a list of them.")
+    constraints: Sentences = Field(
+        (),
+        description="A condition that the best setting must meet, such as `random_concepts < 0.1`, or a "
+        "list of them.",
+    )
     asha: Asha = Asha()
     resources: Resources = Resources()
     address: str | None = Field(

@@ -12,7 +12,9 @@ from typer import Option
 Meaning = Literal["absent", "unknown", "present"]
 DecimalMark = Literal["point", "comma"]
 
-WholeSplit = Annotated[Literal["train", "val", "test"] | None, Option(help="The split of every sample.")]
+WholeSplit = Annotated[
+    Literal["train", "val", "test"] | None, Option(help="Put every sample into this split.")
+]
 SplitNames = Annotated[
     Literal["use", "ignore"] | None,
     Option(help="Follow train, val and test in paths, or ignore them and draw the splits anyway."),
@@ -54,7 +56,7 @@ class TableOptions:
         Sequence[str], Option(metavar="COLUMN", help="A concept with exclusive values. May be repeated.")
     ] = ()
     keep: Annotated[
-        Sequence[str], Option(metavar="COLUMN", help="Store it, but not as a concept. May be repeated.")
+        Sequence[str], Option(metavar="COLUMN", help="Store a column, but not as a concept. May be repeated.")
     ] = ()
     ordinal: Ordinal = False
     class_order: ClassOrder = None
@@ -66,7 +68,7 @@ class TableOptions:
     ] = True
     unlabelled: Annotated[
         Literal["keep", "skip"] | None,
-        Option(help="Samples with no label. They stay, except with --skip-bad."),
+        Option(help="What to do with samples that have no label. They stay, except with --skip-bad."),
     ] = None
     label_minus_one: Annotated[
         Literal["unlabelled", "class"] | None, Option(help="What the label -1 means.")

@@ -40,18 +40,23 @@ class BackboneConfig(Frozen):
     weights: str | None = Field(
         None, description="A local safetensors or PyTorch file to start from instead."
     )
-    frozen: bool = Field(False, description="Train only what follows the backbone.")
+    frozen: bool = Field(
+        False, description="Keep the backbone's weights fixed, and train only what follows it."
+    )
     batch_norm: Literal["grouped", "local", "frozen", "sync"] = Field(
         "grouped",
-        description="BatchNorm's statistics: those of fixed groups of samples, each rank's own, the stored "
-        "ones, or all ranks' (GPUs only). Only `local` makes the result depend on the number of ranks.",
+        description="Where BatchNorm takes its statistics from: fixed groups of samples (`grouped`), each "
+        "rank's own samples (`local`), the stored values (`frozen`), or all ranks' samples (`sync`, on GPUs "
+        "only). Only `local` makes the result depend on the number of ranks.",
     )
     batch_norm_group: int = Field(
-        16, ge=2, le=2**20, description="Consecutive samples in a group of `grouped`."
+        16, ge=2, le=2**20, description="How many consecutive samples make one group of `grouped` BatchNorm."
     )
-    mean: Channels | None = Field(None, description="Pixel mean, with white as 1; null takes timm's.")
+    mean: Channels | None = Field(
+        None, description="The mean that is taken from the pixels, with white as 1. Null takes timm's value."
+    )
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = Field(
-        None, description="Pixel deviation; null takes timm's."
+        None, description="The standard deviation by which the pixels are divided. Null takes timm's value."
     )
 
     @property

@@ -29,20 +29,29 @@ def annotate(
     ] = None,
     binary: Annotated[bool, Option("--binary", help="Store 0 or 1, and not scores.")] = False,
     similarity: Annotated[
-        float, Option(min=0, max=1, help="From which a phrase repeats a class or another; 1 is off.")
+        float,
+        Option(
+            min=0,
+            max=1,
+            help="Drop a phrase that is this similar to a class's name or another phrase; 1 is off.",
+        ),
     ] = 0.9,
     least_score: Annotated[
         float | None,
         Option(min=-1, max=1, help="The cosine that a phrase's five best images must exceed; -1 is off."),
     ] = None,
     encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Of the phrases and labels, if not UTF-8, such as cp1252.")
+        str | None,
+        Option(metavar="NAME", help="The encoding of the phrases and labels, such as cp1252, if not UTF-8."),
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="Images in one pass of a rank.")] = 64,
     precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="As train.precision.")] = "auto",
     nproc: Nproc = 1,
 ) -> None:
-    """Score phrases on each image with CLIP or SigLIP, as concepts. The same command again resumes."""
+    """Score phrases on each image with CLIP or SigLIP, as concepts. The same command again resumes.
+
+    Example: conceptry annotate data/photos --concepts phrases.txt --out data/phrases --features
+    """
     share_among_ranks(nproc, "The same command keeps the images that are embedded already.")
     from conceptry.shards.summary import print_annotation
     from conceptry.trainer.annotation import annotate as annotation

@@ -37,7 +37,10 @@ def langevin(
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Time the Langevin chain. Ratios are to the floor: the chain's matrix products alone, by torch."""
+    """Time the Langevin chain. Ratios are to the floor: the chain's matrix products alone, by torch.
+
+    Example: conceptry bench langevin --case cub --threads 1 --quick
+    """
     from conceptry.trainer.bench.langevin import CASES, run_case
 
     names = _chosen(case or CASES, CASES)
@@ -57,7 +60,10 @@ def loader(
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Time augmented 224-pixel batches. Ratios are to stock webdataset with PIL and torchvision."""
+    """Time augmented 224-pixel batches. Ratios are to stock webdataset with PIL and torchvision.
+
+    Example: conceptry bench loader --data data/cub --workers 2
+    """
     from conceptry.trainer.bench.loader import benchmark_loader
 
     target = set_up(device, threads=1)  # as in a worker of either loader
@@ -78,7 +84,10 @@ def train(
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Time whole training steps. Ratios are to a bare PyTorch loop on tensors in memory."""
+    """Time whole training steps. Ratios are to a bare PyTorch loop on tensors in memory.
+
+    Example: conceptry bench train --case cached-head --quick
+    """
     from conceptry.trainer.bench.train import CASES
 
     names = _chosen(case or ["cached-head", "resnet18"], CASES)
@@ -114,7 +123,10 @@ def annotate(
     threads: ThreadsOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time `annotate` with 100 and 4,500 phrases. Ratios are to a bare open_clip loop with 100."""
+    """Time `annotate` with 100 and 4,500 phrases. Ratios are to a bare open_clip loop with 100.
+
+    Example: conceptry bench annotate --images 512 --quick
+    """
     from conceptry.trainer.bench.annotate import benchmark_annotate
 
     target = set_up("auto", threads)
@@ -146,7 +158,10 @@ def jobs(
 
 @app.command()
 def scale(as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False) -> None:
-    """Count one rank's operations and traffic in a step, on 1 rank and on 64. Needs no GPU."""
+    """Count one rank's operations and traffic in a step, on 1 rank and on 64. Needs no GPU.
+
+    Example: conceptry bench scale --json
+    """
     from conceptry.trainer.bench.scale import count_batch_norm, count_steps
 
     rows, batch_norm = count_steps(), count_batch_norm()

@@ -30,7 +30,10 @@ def demo(
     ),
     overwrite: Overwrite = False,
 ) -> None:
-    """Train five models on handwritten digits, offline, and write a report of their audits."""
+    """Train five models on handwritten digits, offline, and write a report of their audits.
+
+    Example: conceptry demo --out demo
+    """
     from conceptry.shards.sources.benchmarks.digits import STROKES, read_digits
     from conceptry.shards.writing.writer import write_shards
     from conceptry.trainer.config.loading import load_config

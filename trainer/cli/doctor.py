@@ -16,7 +16,10 @@ def doctor(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show versions, devices and kernel back ends, and try an all-reduce. Also runs under srun."""
+    """Show versions, devices and kernel back ends, and try an all-reduce. Also runs under srun.
+
+    Example: conceptry doctor --gpu
+    """
     from conceptry.trainer.doctor.examine import examine, examine_gpus
 
     if gpu:

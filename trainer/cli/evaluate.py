@@ -39,12 +39,17 @@ def evaluate(
             metavar="LEVEL", help="Correction curves with this share of salt and pepper. May be repeated."
         ),
     ] = None,
-    impurity: Annotated[bool, Option("--impurity", help="Also the slow leakage scores OIS and NIS.")] = False,
+    impurity: Annotated[
+        bool, Option("--impurity", help="Also compute the slow leakage scores OIS and NIS.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Audit a run's model: its accuracy, and whether it uses its concepts."""
+    """Audit a run's model: its accuracy, and whether it uses its concepts.
+
+    Example: conceptry evaluate runs/mine --by site --samples samples.csv
+    """
     from conceptry.trainer.evaluation import evaluate as evaluation
     from conceptry.trainer.evaluation import terminal
     from conceptry.trainer.network.trust import trusting_code
@@ -77,12 +82,18 @@ def report(
     ],
     out: Annotated[
         Path | None,
-        Option(metavar="DIR", help="By default `report` inside a lone path, or else in the working folder."),
+        Option(
+            metavar="DIR",
+            help="By default `report`, inside the path if you give one, or else in the working folder.",
+        ),
     ] = None,
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write an offline page of verdicts, tables and figures, and a page of examples beside it."""
+    """Write an offline page of verdicts, tables and figures, and a page of examples beside it.
+
+    Example: conceptry report runs/first runs/second --out comparison
+    """
     if Launch.from_environment().rank > 0:
         return
     from conceptry.trainer.evaluation.terminal import print_verdict

@@ -12,7 +12,10 @@ def inspect(
     verify: Annotated[bool, Option("--verify", help="Read every byte and test the checksums.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show the splits, the class balance, and each concept's positive and unknown rates."""
+    """Show the splits, the class balance, and each concept's positive and unknown rates.
+
+    Example: conceptry inspect data/mine --verify
+    """
     from conceptry.shards.reader import ShardSet
     from conceptry.shards.summary import print_summary, summarise
 

@@ -45,7 +45,10 @@ def predict(
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Predict the class of images, show the concepts behind it, and correct them."""
+    """Predict the class of images, show the concepts behind it, and correct them.
+
+    Example: conceptry predict demo/runs/codebook digit.png --set closed_loop=1
+    """
     if out is not None:
         if as_json:
             raise UserError("--out writes CSV and --json prints JSON. Choose one.")
@@ -98,7 +101,10 @@ def explain(
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Draw where each concept is seen: a PNG file for each image."""
+    """Draw where each concept is seen: a PNG file for each image.
+
+    Example: conceptry explain runs/mine photo.jpg --out maps
+    """
     from conceptry.trainer.inference import explain as explaining
     from conceptry.trainer.network.trust import trusting_code
 
@@ -117,7 +123,10 @@ def export(
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a model, with its preprocessing, as a program that needs only torch or onnxruntime."""
+    """Write a model, with its preprocessing, as a program that needs only torch or onnxruntime.
+
+    Example: conceptry export runs/mine --format onnx --out exported
+    """
     from conceptry.trainer.inference import export as exporting
     from conceptry.trainer.inference.export_folder import README
     from conceptry.trainer.network.trust import trusting_code

@@ -8,7 +8,10 @@ from rich.text import Text
 
 
 def presets() -> None:
-    """List the data recipes and the models. Each pair is a preset, such as photos-codebook."""
+    """List the data recipes and the models. Each pair is a preset, such as photos-codebook.
+
+    Example: conceptry presets
+    """
     from conceptry.trainer.config.presets import Preset, data_names, data_recipe, model_names, model_recipe
 
     recipes = {name: data_recipe(name) for name in data_names()}

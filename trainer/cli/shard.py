@@ -44,7 +44,10 @@ def source_command(function: Callable[..., None]) -> None:
 
 @source_command
 def digits(output: ShardOutput, val_fraction: ValFraction = 0.15, test_fraction: TestFraction = 0.2) -> None:
-    """scikit-learn's 8x8 digits, with incomplete stroke concepts that this project defined."""
+    """scikit-learn's 8x8 digits, with incomplete stroke concepts that this project defined.
+
+    Example: conceptry shard digits --out data/digits
+    """
     from conceptry.shards.sources.benchmarks.digits import read_digits
 
     output.write(read_digits(output.seed, val_fraction=val_fraction, test_fraction=test_fraction))
@@ -52,7 +55,10 @@ def digits(output: ShardOutput, val_fraction: ValFraction = 0.15, test_fraction:
 
 @source_command
 def cifar100(path: Download, output: ShardOutput, val_fraction: ValFraction = 0.1) -> None:
-    """CIFAR-100 in its binary or Python form, with the superclasses as concepts."""
+    """CIFAR-100 in its binary or Python form, with the superclasses as concepts.
+
+    Example: conceptry shard cifar100 cifar-100-python.tar.gz --out data/cifar100
+    """
     from conceptry.shards.sources.benchmarks.cifar100 import read_cifar100
 
     with output.unpacked(path) as root:
@@ -61,7 +67,10 @@ def cifar100(path: Download, output: ShardOutput, val_fraction: ValFraction = 0.
 
 @source_command
 def cub(path: Download, output: ShardOutput, protocol: CubProtocol) -> None:
-    """CUB-200-2011, with the literature's 112 concepts."""
+    """CUB-200-2011, with the literature's 112 concepts.
+
+    Example: conceptry shard cub CUB_200_2011.tgz --out data/cub
+    """
     from conceptry.shards.sources.benchmarks.cub import read_cub
 
     with output.unpacked(path) as root:
@@ -77,7 +86,10 @@ def travelingbirds(
         Path | None, Option(help="CUB's folder or archive, with the labels, if not in PATH.")
     ] = None,
 ) -> None:
-    """CUB's birds on backgrounds that change between training and test."""
+    """CUB's birds on backgrounds that change between training and test.
+
+    Example: conceptry shard travelingbirds TravelingBirds --cub CUB_200_2011.tgz --out data/birds
+    """
     from conceptry.shards.sources.benchmarks.cub import read_travelingbirds
 
     with output.unpacked(path) as root, output.unpacked(cub or root) as labels:
@@ -88,11 +100,16 @@ def travelingbirds(
 def awa2(
     path: Download,
     output: ShardOutput,
-    concepts: Annotated[Literal["binary", "continuous"], Option(help="Which predicate matrix.")] = "binary",
+    concepts: Annotated[
+        Literal["binary", "continuous"], Option(help="Which of the two predicate matrices to read.")
+    ] = "binary",
     val_fraction: ValFraction = 0.1,
     test_fraction: TestFraction = 0.2,
 ) -> None:
-    """Animals with Attributes 2, with each class's 85 predicates as concepts."""
+    """Animals with Attributes 2, with each class's 85 predicates as concepts.
+
+    Example: conceptry shard awa2 AwA2-data.zip --max-side 512 --out data/awa2
+    """
     from conceptry.shards.sources.benchmarks.awa2 import read_awa2
 
     shares = {"val_fraction": val_fraction, "test_fraction": test_fraction}
@@ -102,7 +119,10 @@ def awa2(
 
 @source_command
 def chexpert(path: Download, protocol: ChexpertProtocol, output: ShardOutput) -> None:
-    """CheXpert: No Finding from the 13 other observations, split by patient."""
+    """CheXpert: No Finding from the 13 other observations, split by patient.
+
+    Example: conceptry shard chexpert CheXpert-v1.0-small --frontal-only --out data/chexpert
+    """
     from conceptry.shards.sources.benchmarks.chexpert import read_chexpert
 
     with output.unpacked(path) as root:
@@ -126,7 +146,10 @@ def nih(
 
 @source_command
 def celeba(path: Download, protocol: CelebaProtocol, output: ShardOutput) -> None:
-    """CelebA with CEM's task: 8 attributes make the label, and 6 of them are the concepts."""
+    """CelebA with CEM's task: 8 attributes make the label, and 6 of them are the concepts.
+
+    Example: conceptry shard celeba CelebA --out data/celeba
+    """
     from conceptry.shards.sources.benchmarks.celeba import read_celeba
 
     with output.unpacked(path) as root:
@@ -137,11 +160,15 @@ def celeba(path: Download, protocol: CelebaProtocol, output: ShardOutput) -> Non
 def oai(
     path: Download,
     output: ShardOutput,
-    concepts: Annotated[Literal["graded", "one-hot"], Option(help="10 grades, or 40 binary.")] = "graded",
+    concepts: Annotated[
+        Literal["graded", "one-hot"], Option(help="Store 10 graded concepts, or 40 binary ones.")
+    ] = "graded",
 ) -> None:
     """OAI knee radiographs, with ten graded concepts and ordered classes.
 
     PATH holds grade folders and the OAI's table of readings, kxr_sq_bu00.txt; or Pierson et al.'s arrays.
+
+    Example: conceptry shard oai knees --out data/knees
     """
     from conceptry.shards.sources.benchmarks.oai import read_oai
 
@@ -151,7 +178,10 @@ def oai(
 
 @source_command
 def wbcatt(path: Download, output: ShardOutput) -> None:
-    """WBCAtt's white blood cells, with 11 attributes. PATH holds its three tables and the PBC images."""
+    """WBCAtt's white blood cells, with 11 attributes. PATH holds its three tables and the PBC images.
+
+    Example: conceptry shard wbcatt WBCAtt --out data/wbcatt
+    """
     from conceptry.shards.sources.benchmarks.wbcatt import read_wbcatt
 
     with output.unpacked(path) as root:
@@ -170,7 +200,10 @@ def folders(
     ordinal: Ordinal = False,
     class_order: ClassOrder = None,
 ) -> None:
-    """Your own images as CLASS/ or SPLIT/CLASS/, with no concepts. `conceptry annotate` adds them."""
+    """Your own images as CLASS/ or SPLIT/CLASS/, with no concepts. `conceptry annotate` adds them.
+
+    Example: conceptry shard folders photos --out data/photos
+    """
     from conceptry.shards.sources.folders import read_folders
 
     options = TableOptions(
@@ -208,6 +241,8 @@ def table(
 
     The columns are image (a path relative to FILE), label, and if present split, group and fold.
     Every other column is a concept. Several tables take their splits from their names.
+
+    Example: conceptry shard table my-data/labels.csv --keep site --out data/mine
     """
     from conceptry.shards.sources.feature_table import read_own_features
     from conceptry.shards.sources.files.archives import is_archive
@@ -235,7 +270,10 @@ def webdataset(
     options: TableOptions,
     table: Annotated[Path | None, Option(help="Labels for each key, or concepts for each class.")] = None,
 ) -> None:
-    """WebDataset tars that you already have."""
+    """WebDataset tars that you already have.
+
+    Example: conceptry shard webdataset tars --table labels.csv --out data/mine
+    """
     from conceptry.shards.sources.webdataset import read_webdataset
 
     with output.scratch_folder() as scratch:

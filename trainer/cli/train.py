@@ -27,7 +27,10 @@ def train(
     nproc: Nproc = 1,
     trust_code: TrustCode = False,
 ) -> None:
-    """Train a model. The same command again resumes it."""
+    """Train a model. The same command again resumes it.
+
+    Example: conceptry train photos-codebook data.path=data/mine run.dir=runs/mine
+    """
     start_ranks(nproc, ["train", config, *(overrides or []), *["--trust-code"] * trust_code])
     keep_freed_memory()
     # Before the slow imports, during which a signal would kill.
@@ -81,11 +84,14 @@ def _read_early(source: str, overrides: list[str]) -> dict[str, Any]:
 def fetch(
     words: Annotated[
         list[str],
-        Argument(metavar="[CONFIG] [KEY=VALUE]...", help="As for train; backbone.name=NAME will do alone."),
+        Argument(metavar="[CONFIG] [KEY=VALUE]...", help="As for train, or only backbone.name=NAME."),
     ],
     trust_code: TrustCode = False,
 ) -> None:
-    """Download a config's backbone, so that nodes with no connection can train on it."""
+    """Download a config's backbone, so that nodes with no connection can train on it.
+
+    Example: conceptry fetch cub-eecbm
+    """
     from conceptry.trainer.backbones.backbone import Backbone
     from conceptry.trainer.backbones.clip import OPEN_CLIP, Clip, clip_name
     from conceptry.trainer.config.documents import parse_overrides
@@ -130,7 +136,10 @@ def embed(
     precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="As train.precision.")] = "auto",
     nproc: Nproc = 1,
 ) -> None:
-    """Cache a frozen backbone's features as shards. The same command again resumes."""
+    """Cache a frozen backbone's features as shards. The same command again resumes.
+
+    Example: conceptry embed data/mine --image-size 128 --out data/features
+    """
     share_among_ranks(nproc, "The same command keeps the shards that are finished.")
     from conceptry.shards.images.settings import Preprocessing
     from conceptry.trainer.backbones.backbone import BackboneConfig
@@ -163,7 +172,10 @@ def search(
     overwrite: Overwrite = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Search hyperparameters with Ray Tune. The same command again resumes."""
+    """Search hyperparameters with Ray Tune. The same command again resumes.
+
+    Example: conceptry search codebook data.path=data/features search.trials=20
+    """
     raise_on_signals("Stopped by a signal while no trial was running. The same command resumes the search.")
     overrides = overrides or []
     if "=" in source and not Path(source).is_file():

@@ -25,18 +25,28 @@ _SCORES = tuple(name for name, metric in METRICS.items() if metric.direction)
 class RunConfig(Frozen):
     """The `run` section: where a run is stored, and its seed."""
 
-    dir: str = Field(min_length=1, description="The run's folder; by default `runs/` and the config's name.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Seeds weights, order, augmentation and noise.")
+    dir: str = Field(
+        min_length=1, description="The run's folder. By default it is `runs/NAME`, after the config's name."
+    )
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**63,
+        description="Seeds the first weights, the order of the samples, the augmentation and all noise.",
+    )
 
 
 class DataConfig(Preprocessing):
     """The `data` section: which samples and concepts a run sees, and how their images are read."""
 
     crop_fraction: float | None = Field(  # type: ignore[assignment]
-        None, gt=0, le=1, description="Share of the short side that `crop` keeps; null takes timm's."
+        None,
+        gt=0,
+        le=1,
+        description="Share of the short side that `crop` keeps. Null takes timm's value for the backbone.",
     )
     interpolation: Literal["bilinear", "bicubic"] | None = Field(  # type: ignore[assignment]
-        None, description="How images are scaled; null takes timm's."
+        None, description="How images are scaled. Null takes timm's method for the backbone."
     )
     reduced_jpeg: bool = Field(
         False,
@@ -47,20 +57,26 @@ class DataConfig(Preprocessing):
         min_length=1, description=f"Folder or URL of the shards; `{BUILT_IN_DIGITS}` makes the digits."
     )
     concepts: PositiveInt | tuple[str, ...] | None = Field(
-        None, description="Train on a subset: a list of concepts or groups, or a number drawn by `run.seed`."
+        None,
+        description="Train on only some concepts. Give a list of concepts or groups, or how many to draw at "
+        "random by `run.seed`.",
     )
     exclusive_groups: bool = Field(
-        True, description="Concepts `a::b` of which every sample has exactly one are one categorical concept."
+        True,
+        description="Treat concepts such as `shape::round` and `shape::oval` as one categorical concept, if "
+        "every sample has exactly one of them.",
     )
     concept_share: float = Field(
         1.0,
         gt=0,
         le=1,
-        description="Share of the training samples, drawn by `run.seed`, that keep their concepts.",
+        description="Share of the training samples that keep their concept labels. They are drawn by "
+        "`run.seed`.",
     )
     fold: str | None = Field(
         None,
-        description="`2/5` validates on the second of five folds of train and val, and trains on the rest.",
+        description="For cross-validation. `2/5` cuts the training and validation splits together into five "
+        "folds, validates on the second, and trains on the rest.",
     )
     augment: Augmentation = Augmentation()
     gpu_decode: bool = Field(False, description="Decode JPEGs on the GPU.")
@@ -123,44 +139,76 @@ class ZeroConfig(Frozen):
 class TrainConfig(RetiredTrainKeys):
     """The `train` section: the optimiser, its schedule, validation, and where the run goes."""
 
-    batch_size: int = Field(128, ge=2, le=2**20, description="Samples in a step, over all ranks.")
-    accumulation: int = Field(1, ge=1, description="Micro-batches into which each step's batch is cut.")
-    epochs: int = Field(20, ge=1, le=10**6, description="Length of the run and of its schedule.")
-    max_steps: int | None = Field(None, ge=1, description="Stop here at the latest; the schedule ignores it.")
+    batch_size: int = Field(
+        128, ge=2, le=2**20, description="Samples in one training step, on all ranks together."
+    )
+    accumulation: int = Field(
+        1, ge=1, description="Cut each step's batch into this many parts, to save memory."
+    )
+    epochs: int = Field(
+        20,
+        ge=1,
+        le=10**6,
+        description="Passes over the training split. The learning rate's schedule spans them.",
+    )
+    max_steps: int | None = Field(
+        None,
+        ge=1,
+        description="Stop after this many steps at the latest. The schedule still follows `train.epochs`.",
+    )
     init_from: str | None = Field(
         None, description="A run or an export to start from. Concepts and classes are matched by name."
     )
 
-    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="Both run as fused kernels.")
+    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="The optimiser.")
     lr: float = Field(1e-3, gt=0, description="Peak learning rate.")
-    backbone_lr: float | None = Field(None, ge=0, description="The backbone's; null is `train.lr`.")
-    head_lr: float | None = Field(
-        None, ge=0, description="The label head's and critic's; null is `train.lr`."
+    backbone_lr: float | None = Field(
+        None, ge=0, description="The backbone's learning rate. Null means `train.lr`."
     )
-    weight_decay: float = Field(0.01, ge=0, description="On matrices, not on biases and scales.")
+    head_lr: float | None = Field(
+        None,
+        ge=0,
+        description="The learning rate of the label head, and of `club`'s critic. Null means `train.lr`.",
+    )
+    weight_decay: float = Field(
+        0.01, ge=0, description="Weight decay. It acts on matrices, and not on biases and scales."
+    )
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum, or AdamW's β₁.")
-    adam_eps: float = Field(1e-8, gt=0, description="AdamW's ε. Larger keeps rounding noise from growing.")
+    adam_eps: float = Field(
+        1e-8, gt=0, description="AdamW's ε. A larger one keeps rounding noise from growing."
+    )
     schedule: Literal["cosine", "linear", "step", "constant", "plateau"] = Field(
-        "cosine", description="Decay of the learning rate; `step` divides by 10 at each third of the run."
+        "cosine",
+        description="How the learning rate falls. `step` divides it by 10 after each third of the run.",
     )
     plateau_patience: int = Field(
-        10, ge=1, description="Validations with no gain after which `plateau` divides the rate by 10."
+        10,
+        ge=1,
+        description="The `plateau` schedule divides the rate by 10 after this many validations with no gain.",
     )
     warmup_steps: int = Field(0, ge=0, le=10**9, description="Steps of linear warm-up.")
     clip_norm: float | None = Field(None, gt=0, description="Bound on the norm of the whole gradient.")
-    class_weights: Weighting = Field("none", description="`balanced`, or a list with one for each class.")
+    class_weights: Weighting = Field(
+        "none",
+        description="Weights of the classes in the label loss: `none`, `balanced`, or a list with a number "
+        "for each class.",
+    )
     concept_weights: Weighting = Field(
-        "none", description="`balanced` weighs up a rare concept's positives; or a list with one for each."
+        "none",
+        description="Weights of each concept's positive samples in the concept loss: `none`, `balanced`, "
+        "which gives a rare concept's positives more weight, or a list with a number for each concept.",
     )
 
     threshold: float | str | None = Field(
         "auto",
-        description="With two classes, the probability above which the positive one is predicted: a number, "
-        "or `balanced`, `sensitivity:0.9` or `specificity:0.9` to choose it on the validation split. `auto` "
-        "is `balanced` for two classes, and null predicts the likeliest class.",
+        description="With two classes, the positive one is predicted above this probability. Give a number, "
+        "or a rule that chooses it on the validation split: `balanced`, `sensitivity:0.9` or "
+        "`specificity:0.9`. `auto` means `balanced` if there are two classes. Null predicts the likeliest "
+        "class.",
     )
     positive_class: str | None = Field(
-        None, description="Which of two classes is the positive one; null judges by their names and counts."
+        None,
+        description="Which of two classes is the positive one. With null, their names and counts decide.",
     )
     monitor: Literal["auto", *_SCORES, "last"] = Field(  # type: ignore[valid-type]
         "auto",
@@ -171,7 +219,8 @@ class TrainConfig(RetiredTrainKeys):
     patience: int | None = Field(
         None,
         ge=1,
-        description="Stop after this many validations with no gain; under `monitor=last`, in `auto`'s.",
+        description="Stop after this many validations with no gain in the monitored metric. If "
+        "`train.monitor` is `last`, the metric of `auto` is watched.",
     )
 
     strategy: Literal["ddp", "zero1", "zero2", "zero3"] = Field(
@@ -181,27 +230,30 @@ class TrainConfig(RetiredTrainKeys):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes a GPU if there is one.")
     precision: Precision = Field(
         "auto",
-        description="Of the backbone's arithmetic, in training and ever after; `auto` is bf16 on GPUs that "
-        "have it. Weights, concept layers and losses stay float32.",
+        description="The precision in which the backbone computes, in training and in all later use. `auto` "
+        "is bf16 on GPUs that have it. Weights, concept layers and losses stay float32.",
     )
     deterministic: bool | Literal["auto"] = Field(
         "auto",
-        description="On GPUs, `true` takes kernels that repeat their results, and torch warns of any that "
-        "do not. `auto` does too, but keeps fused attention. `false` takes the fastest.",
+        description="On GPUs, `true` takes kernels that give the same result every time, and torch warns of "
+        "any that do not. `auto` does the same, but keeps fused attention. `false` takes the fastest "
+        "kernels.",
     )
     compile: bool = Field(False, description="Run the backbone through `torch.compile`.")
     workers: int | None = Field(
         None,
         ge=0,
         le=256,
-        description="Loader processes for each rank. Null is 0 on a CPU; beside a GPU it is the rank's CPUs "
-        "less one, up to 64.",
+        description="Processes that load images for each rank. Null means none when training on a CPU. On a "
+        "GPU it means one fewer than the rank's CPUs, and at most 64.",
     )
     checkpoint_every: int = Field(500, ge=1, description="Steps between checkpoints.")
     keep_checkpoints: int = Field(2, ge=2, description="How many of the newest checkpoints stay.")
-    log_every: int = Field(20, ge=1, description="Steps whose mean makes one point in TensorBoard.")
+    log_every: int = Field(20, ge=1, description="Each point in TensorBoard is the mean of this many steps.")
     tensorboard_extras: bool = Field(
-        True, description="At the end, give TensorBoard intervention curves, example images and embeddings."
+        True,
+        description="At the end of the run, add intervention curves, example images and embeddings to "
+        "TensorBoard.",
     )
 
     _threshold_is_a_rule = field_validator("threshold", mode="before")(checked_rule)

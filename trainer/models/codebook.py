@@ -40,18 +40,22 @@ class CodebookConfig(SparseHeadConfig):
     lambda_c: float | None = Field(
         None,
         ge=0,
-        description="Weight of the mean concept loss; null is a twentieth of the number of concepts.",
+        description="Weight of the mean concept loss. Null means a twentieth of the number of concepts.",
     )
     lambda_v: float = Field(1.0, ge=0, description="Weight of the whole concept vector's loss.")
     lambda_class: float | None = Field(
         None,
         ge=0,
-        description="Above 0, adds a class branch, and is the weight of that branch's label loss. Null is 1 "
-        "where most samples' concept vectors are too rare for the book, and 0 otherwise.",
+        description="Weight of the class branch's label loss; 0 leaves that branch out. Null means 1 where "
+        "most samples' concept vectors are too rare for the book, and 0 otherwise.",
     )
     book_size: int = Field(1024, ge=1, le=MOST_UNITS, description="The most vectors that the book holds.")
     candidates: int = Field(
-        8, ge=1, le=1024, description="How many of the vectors that contradict a correction are overwritten."
+        8,
+        ge=1,
+        le=1024,
+        description="Of the book's vectors that contradict a correction, this many stay in use, with the "
+        "corrected values written into them.",
     )
     residual_size: int = Field(64, ge=0, le=MOST_UNITS, description="Dimensions of the residual; 0 is none.")
     hidden_size: int = Field(

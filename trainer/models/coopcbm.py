@@ -19,9 +19,14 @@ class CoopCBMConfig(LogitCBMConfig):
     """The keys of `model.name=coopcbm`."""
 
     lambda_aux: float = Field(1.0, ge=0, description="Weight of the auxiliary label loss.")
-    lambda_col: float = Field(1.0, ge=0, description="Weight of the orthogonal loss on pairs by class.")
+    lambda_col: float = Field(
+        1.0, ge=0, description="Weight of the orthogonal loss, which pairs the samples by their classes."
+    )
     lambda_concept_col: float = Field(
-        0.0, ge=0, description="Weight of its sum over pairs by each concept; the authors use 0.001."
+        0.0,
+        ge=0,
+        description="Weight of the orthogonal loss that pairs the samples by each concept. The authors use "
+        "0.001.",
     )
     hidden_size: int = Field(
         256,

@@ -45,8 +45,8 @@ class CRBMConfig(SparseHeadConfig):
     concept_scale: float = Field(
         1.0,
         gt=0,
-        description="Factor on the concepts before the head. Above 1, the head learns to use them before "
-        "the residual can take their place.",
+        description="Multiplies the concepts before the head reads them. Above 1, the head learns to use "
+        "them before the residual can take their place.",
     )
     fitted_head: bool = Field(False, description=FITTED_HEAD)
     head_penalty: float = Field(0.003, gt=0, description=HEAD_PENALTY)

@@ -34,12 +34,18 @@ class LangevinConfig(Frozen):
     noise_scale: float = Field(1.0, ge=0, description="Factor on the noise's √λ.")
     clip: float | None = Field(None, gt=0, description="Bound on each element of the energy's gradient.")
     backend: Literal["auto", "reference", "cpu", "cuda"] = Field(
-        "auto", description="`auto` takes the fastest that works; a named one that cannot run is an error."
+        "auto",
+        description="The code that runs the chain. `auto` takes the fastest that works. If you name one "
+        "that cannot run, that is an error.",
     )
     form: Literal["auto", "direct", "hidden"] = Field(
-        "auto", description="Run the chain on the features or on the hidden units; `auto` goes by the shape."
+        "auto",
+        description="Run the chain on the features (`direct`) or on the hidden units (`hidden`). `auto` "
+        "chooses by their sizes.",
     )
-    precision: Literal["fp32", "bf16"] = Field("fp32", description="Of the chain's products on CUDA.")
+    precision: Literal["fp32", "bf16"] = Field(
+        "fp32", description="The precision of the chain's matrix products on a GPU."
+    )
 
 
 class EECBMConfig(ModelConfig):
@@ -56,17 +62,20 @@ class EECBMConfig(ModelConfig):
     )
     gate: GateKind = Field(
         "thresholds",
-        description="A graded concept has a gate for each of its `thresholds`, or for each of its `grades`, "
-        "or a single one: the z-score of its `value`.",
+        description="The gates of a graded concept. `thresholds` gives it one for each step of its scale, "
+        "and `grades` one for each grade. `value` gives it a single gate, which is its z-score.",
     )
-    context: bool = Field(True, description="Add z·W_z to every concept.")
+    context: bool = Field(
+        True, description="Add the context z·W_z, a linear map of the features, to every concept."
+    )
     intervention_rate: float = Field(
         0.0, ge=0, le=1, description="Share of concepts replaced by their true values in training."
     )
     unknown_hsic: float = Field(
         0.0,
         ge=0,
-        description="Adds this weight of `hsic` for each unknown concept cell per known one, up to 30 times.",
+        description="Adds an `hsic` penalty where concept labels are missing. Its weight is this number "
+        "times the ratio of unknown to known cells, which counts up to 30.",
     )
     fitted_head: bool = Field(False, description=FITTED_HEAD)
     head_penalty: float = Field(0.003, gt=0, description=HEAD_PENALTY)

@@ -17,7 +17,9 @@ class HybridCBMConfig(LogitCBMConfig):
 
     extra_units: int = Field(15, ge=1, le=1024, description="Unsupervised units for each concept.")
     reads: Literal["logits", "probabilities"] = Field(
-        "logits", description="What the head reads. Beside probabilities, the units pass a leaky ReLU."
+        "logits",
+        description="What the head reads of the concepts. With `probabilities`, the unsupervised units pass "
+        "through a leaky ReLU.",
     )
 
     def idle_keys(self, conditions: Conditions) -> dict[str, Idle]:

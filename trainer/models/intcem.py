@@ -23,8 +23,12 @@ class IntCEMConfig(CEMConfig):
     """The keys of `model.name=intcem`."""
 
     lambda_policy: float = Field(1.0, ge=0, description="Weight of the policy's loss, λ_ψ.")
-    discount: float = Field(1.1, gt=0, le=100, description="γ: a loss after T corrections weighs γ^T.")
-    max_rollout: int = Field(6, ge=2, le=100, description="A step makes fewer corrections by its policy.")
+    discount: float = Field(
+        1.1, gt=0, le=100, description="The discount γ. The loss after T corrections has the weight γ^T."
+    )
+    max_rollout: int = Field(
+        6, ge=2, le=100, description="In a training step, the policy makes fewer corrections than this."
+    )
 
 
 class _BatchNorm(Standardizer):

@@ -17,8 +17,9 @@ class LogitCBMConfig(ModelConfig):
 
     correction: Literal["percentile", "median"] = Field(
         "percentile",
-        description="A correction writes the 5th or 95th percentile of the concept's training logits, or "
-        "their median where it is absent or present. The latter suits concepts rarer than 5%.",
+        description="The logit that a correction writes. `percentile` takes the 5th or 95th percentile of "
+        "the concept's training logits. `median` takes their median among the samples that lack it or have "
+        "it, which suits concepts rarer than 5%.",
     )
 
 

@@ -34,8 +34,8 @@ class ProbCBMConfig(ModelConfig):
     concept_epochs: int | None = Field(
         None,
         ge=0,
-        description="How many of `train.epochs` train the concepts first. Null is five in seven, and 0 "
-        "trains the head alongside.",
+        description="How many of `train.epochs` train the concepts first. Null means five sevenths of them, "
+        "and 0 trains the head together with the concepts.",
     )
 
 

@@ -27,14 +27,18 @@ class SCBMConfig(ModelConfig):
     """The keys of `model.name=scbm`."""
 
     covariance: Literal["amortized", "global"] = Field(
-        "amortized", description="One for each input, or one for all, which suits many concepts."
+        "amortized",
+        description="`amortized` predicts a covariance for each input. `global` learns one for all inputs, "
+        "which suits many concepts.",
     )
     lambda_precision: float = Field(1.0, ge=0, description="Weight of the precision's off-diagonal entries.")
     samples: int = Field(100, ge=1, le=10_000, description="Monte Carlo draws of the concepts.")
     hidden_size: int = Field(
         0, ge=0, le=MOST_UNITS, description="Hidden units before the means; 0 is a linear map."
     )
-    confidence: float = Field(0.99, gt=0, lt=1, description="Of the region in which corrected logits stay.")
+    confidence: float = Field(
+        0.99, gt=0, lt=1, description="The level of the confidence region in which corrected logits stay."
+    )
 
 
 class SCBM(ConceptModel):

@@ -76,7 +76,7 @@ class ModelConfig(Frozen):
 
     name: str = Field(description="Which model to train.")
     lambda_c: float | None = Field(
-        None, ge=0, description="Weight of the mean concept loss; null is the number of concepts."
+        None, ge=0, description="Weight of the mean concept loss. Null means the number of concepts."
     )
     lambda_y: float = Field(1.0, ge=0, description="Weight of the label loss.")
 
@@ -100,10 +100,13 @@ class SparseHeadConfig(ModelConfig):
         None,
         ge=1,
         le=MOST_UNITS,
-        description="Fit a sparse head, with this many concepts for each class on average; null is dense.",
+        description="Fit a sparse head, in which a class uses this many concepts on average. With null, "
+        "every class uses them all.",
     )
     head_exchanges: bool = Field(
-        False, description="Exchange a sparse head's concepts for more accurate ones, which may explain less."
+        False,
+        description="Swap a sparse head's concepts for others while that fits better. The new ones may be "
+        "harder to interpret.",
     )
 
     @model_validator(mode="after")

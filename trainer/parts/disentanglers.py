@@ -30,11 +30,13 @@ class DisentanglerConfig(Frozen):
     weight: float | None = Field(
         None,
         ge=0,
-        description="Weight of the penalty. Null is 1, and less for `hsic` on under 16 dimensions.",
+        description="Weight of the penalty. Null means 1, or less for `hsic` on fewer than 16 dimensions.",
     )
     iterations: int = Field(5, ge=1, le=12, description="Newton steps of `iternorm`.")
     critic: Literal["gaussian", "bernoulli"] = Field(
-        "gaussian", description="What `club` fits: q(residual | concepts), or q(concepts | residual)."
+        "gaussian",
+        description="What `club`'s critic predicts: the residual from the concepts (`gaussian`), or the "
+        "concepts from the residual (`bernoulli`).",
     )
     critic_size: int = Field(128, ge=0, le=MOST_UNITS, description="Hidden units of `club`'s critic.")
 
