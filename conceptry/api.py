@@ -24,13 +24,32 @@ from conceptry.utils.errors import Diverged, Interrupted, UserError
 def train(
     config: str | Path, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
 ) -> dict[str, Any]:
-    """What `conceptry train` does, in this process. Returns the run's `metrics.json`."""
+    """Trains a model in this process, as `conceptry train` does. The same call again resumes the run.
+
+    Args:
+        config: A YAML file, or the name of a preset such as `digits-codebook`.
+        overrides: Config keys to set, such as `{"data.path": "data/mine", "train.epochs": 5}`.
+        trust_code: Run a model's own code although you did not train with it.
+
+    Returns:
+        The content of the run's `metrics.json`.
+
+    Raises:
+        Diverged: A loss or a weight is no longer finite.
+        Interrupted: A signal stopped the run, after it was saved.
+    """
     with trusting_code(trust_code):
         return training.train(load_config(config, overrides)).metrics()
 
 
 def load(path: str | Path, device: str = "auto", *, trust_code: bool = False) -> Predictor:
-    """The model of a run's folder or an export's, ready to predict."""
+    """Loads a trained model, ready to predict.
+
+    Args:
+        path: A run's folder, or an export's.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+        trust_code: Run a model's own code although you did not train with it.
+    """
     return Predictor(path, device, trust_code=trust_code)
 
 
@@ -47,7 +66,23 @@ def evaluate(
     overwrite: bool = False,
     trust_code: bool = False,
 ) -> dict[str, Any] | None:
-    """What `conceptry evaluate --json` prints. Under a launcher, all ranks but 0 get None."""
+    """Audits a run's model, as `conceptry evaluate` does.
+
+    Args:
+        run: A run's folder.
+        split: `train`, `val` or `test`.
+        data: Other shards to score on. Their concepts and classes are matched by name.
+        rename: Maps a name in `data` to the model's name for that concept or class.
+        by: Kept columns or concepts. The audit also scores the subgroup of each of their values.
+        samples: A CSV file to write, with a row for each sample.
+        corrupt: Shares of salt-and-pepper noise, from 0 to 1. Each gives a further correction curve.
+        impurity: Also compute the slow leakage scores OIS and NIS.
+        overwrite: Replace `samples` even if conceptry did not write it, or you changed it.
+        trust_code: Run a model's own code although you did not train with it.
+
+    Returns:
+        What `conceptry evaluate --json` prints. Under a launcher, every rank but the first gets None.
+    """
     from conceptry.trainer.evaluation import evaluate as evaluation
 
     columns = [by] if isinstance(by, str) else by
@@ -59,7 +94,17 @@ def evaluate(
 
 
 def embed(data: str | Path, out: str | Path, overrides: Mapping[str, Any] | None = None) -> Path:
-    """What `conceptry embed` does, with its defaults. `overrides` has config keys for its options."""
+    """Caches a frozen backbone's features as shards, as `conceptry embed` does and with its defaults.
+
+    Args:
+        data: Shards of images.
+        out: The folder to write the shards of features to.
+        overrides: The command's options as config keys, such as `backbone.name`, `data.image_size` and
+            `train.batch_size`.
+
+    Returns:
+        The path of `out`.
+    """
     from conceptry.trainer.inference import embed as embedding
 
     defaults = {"data.crop_fraction": 1, "data.interpolation": "bilinear", "train.batch_size": 64}
@@ -98,7 +143,17 @@ def search(
     overwrite: bool = False,
     trust_code: bool = False,
 ) -> list[dict[str, Any]]:
-    """What `conceptry search` does. Returns a record for each trial, with the best setting's first."""
+    """Searches hyperparameters, as `conceptry search` does. The same call again resumes the search.
+
+    Args:
+        config: A search's YAML file, or the name of a preset search such as `codebook`.
+        overrides: `search.*` keys, and config keys for every trial.
+        overwrite: Also replace files that conceptry did not write, or that you changed.
+        trust_code: Run a model's own code although you did not train with it.
+
+    Returns:
+        The rows of `results.csv`, with the best setting's trials first. Each also has its folder, as `run`.
+    """
     from conceptry.tune import results, run, spec
 
     with trusting_code(trust_code):
@@ -109,7 +164,18 @@ def search(
 def report(
     *paths: str | Path, out: str | Path | None = None, overwrite: bool = False, trust_code: bool = False
 ) -> Path:
-    """What `conceptry report` does. Returns the page's path."""
+    """Writes an offline page of verdicts, tables and figures, as `conceptry report` does.
+
+    Args:
+        paths: Runs, searches, or folders that hold them.
+        out: The folder to write. By default it is `report`, inside the path if you give one, or else in the
+            working folder.
+        overwrite: Also replace files that conceptry did not write, or that you changed.
+        trust_code: Run a model's own code although you did not train with it.
+
+    Returns:
+        The path of `report.html`.
+    """
     from conceptry.trainer.report.page import write_report
 
     with trusting_code(trust_code):

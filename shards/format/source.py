@@ -78,29 +78,51 @@ def _scale(grades: set[float]) -> tuple[int | float, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """An image with its label and concepts, as it is given to the writer."""
+    """An image with its label and concepts, as it is given to the writer.
 
-    name: str  # unique in the data set, and the same wherever the download lies
+    Attributes:
+        name: Unique in the data set, and the same wherever the files lie.
+        image: A `Path`, encoded bytes, an array of pixels, or a function that returns one of those. An array
+            is (H, W) or (H, W, 3), and uint8 or float32.
+        label: The place of its class in `Source.classes`. None means that it has no label.
+        concepts: A float32 array with a value for each concept, in the data's units. NaN means unknown.
+        split: `train`, `val` or `test`.
+        origin: Where it came from, such as a file and a row. Error messages name it.
+        columns: Texts to store beside it, such as its site. The columns `group` and `fold` decide the folds
+            of a cross-validation.
+    """
+
+    name: str
     image: ImageRef
-    label: int | None  # None is unlabelled
-    concepts: NDArray[np.float32]  # (K,) in the data's units; NaN is unknown
-    split: str  # train, val or test
-    origin: str = ""  # file and row, for messages
-    columns: Mapping[str, str] | None = (
-        None  # stored beside it, such as a site; `group` and `fold` shape folds
-    )
+    label: int | None
+    concepts: NDArray[np.float32]
+    split: str
+    origin: str = ""
+    columns: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class Source:
-    """A whole data set, ready to be written as shards. Labels index `classes`."""
+    """A whole data set, ready for `write_shards`.
+
+    Attributes:
+        name: The data set's name, which is stored with the shards.
+        concepts: The concepts, in the order of each sample's values.
+        classes: The names of the classes. A sample's label is a place in this list.
+        samples: The samples of all splits, in any order.
+        protocol: A record of every choice that shaped the labels and splits. It is stored with the shards.
+        problems: A message for each row that was left out of `samples`. The writer reports them together with
+            the bad images.
+        drawn_splits: The splits that were drawn at random out of the training split. The writer may move
+            identical images among these, so that they stay together.
+        ordinal: Whether `classes` rise in order, as the grades of a disease do.
+    """
 
     name: str
     concepts: Sequence[Concept]
     classes: Sequence[str]
     samples: Sequence[Sample]
-    protocol: dict[str, JsonValue] = field(default_factory=dict)  # every choice that shaped labels and splits
-    problems: Sequence[str] = ()  # rows left out of `samples`; the writer reports them with bad images
-    # Splits that were drawn out of training. The writer moves identical images among them, to be together.
+    protocol: dict[str, JsonValue] = field(default_factory=dict)
+    problems: Sequence[str] = ()
     drawn_splits: Sequence[str] = ()
-    ordinal: bool = False  # `classes` rise in order, as grades of a disease do
+    ordinal: bool = False

@@ -55,9 +55,20 @@ def write_shards(
     workers: int | None = None,
     progress: bool = True,
 ) -> Manifest:
-    """Checks every sample and writes `out`, which must be new, empty, or hold the same data already.
+    """Checks every sample and writes them as shards. If it was stopped, the same call goes on from there.
 
-    If it was stopped, the same call goes on from there.
+    Args:
+        source: The samples, with their concepts and classes.
+        out: A folder that is new, is empty, or holds the same data already.
+        seed: Seeds the order of the samples in the shards.
+        max_side: Shrink images whose longer side has more pixels than this.
+        skip_bad: Leave out bad samples and count them. Otherwise they raise a `UserError`.
+        pixel_range: The values of black and white in images of more than 8 bits, such as `(0, 4095)`.
+        workers: How many processes read the images. By default that follows the number of CPUs.
+        progress: Show a progress bar.
+
+    Returns:
+        The content of the shards' `manifest.json`.
     """
     if max_side is not None and max_side < 1:
         raise UserError(f"The longest side must be at least 1 pixel, not {max_side}.")

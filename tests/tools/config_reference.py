@@ -1,4 +1,4 @@
-"""Run this to write the tables of docs/config.md from the config's schema."""
+"""Writes the tables of docs/config.md from the config's schema. `make reference` runs it."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from conceptry.trainer.config.schema import Config
 from conceptry.trainer.network.registry import BUILT_IN, model_class
 from conceptry.trainer.parts.contract import ModelConfig
 from conceptry.trainer.parts.disentanglers import DisentanglerConfig
+from conceptry.tune.spec import Options
 
 PAGE = Path(__file__).parents[2] / "docs/config.md"
 MARK = "<!-- The rest is written by tests/tools/config_reference.py. -->\n"
@@ -19,7 +20,9 @@ def table(title, fields):
     for key, field in fields.items():
         default = "" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-        listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+        listed = f" The choices are {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+        if all(f"`{choice}`" in field.description for choice in choices):
+            listed = ""
         meaning = field.description.replace("|", "\\|")
         lines.append(f"| `{key}` | {default} | {meaning}{listed} |")
     return "\n".join(lines) + "\n"
@@ -42,6 +45,7 @@ def reference():
             if key not in disentangler and (key not in shared or field.description != shared[key].description)
         }
     sections["Disentanglers, for `crbm` and `eecbm`"] = disentangler
+    sections["`search`"] = dotted_fields(Options, "search.")
     return "".join(table(title, fields) for title, fields in sections.items() if fields)
 
 

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
     from conceptry.trainer.bench.timing import Row
 
-app = typer.Typer(help="Measure speed on this machine, beside baselines.", no_args_is_help=True)
+app = typer.Typer(
+    help="Measure speed on this machine, beside baselines.\n\nExample: conceptry bench train --quick",
+    no_args_is_help=True,
+)
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the rows and the hardware as JSON.")]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="CPU threads; torch's own choice by default.")]

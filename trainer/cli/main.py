@@ -23,7 +23,8 @@ from conceptry.utils.console import reported_once, show_messages
 from conceptry.utils.process import collect_garbage_less_often
 
 app = typer.Typer(
-    help="Train concept bottleneck models, and audit whether they use their concepts.",
+    help="Train concept bottleneck models, and audit whether they use their concepts.\n\n"
+    "Example: conceptry demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

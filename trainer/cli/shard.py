@@ -30,7 +30,11 @@ from conceptry.trainer.cli.option_groups import with_option_groups
 from conceptry.trainer.cli.shard_output import ShardOutput
 from conceptry.utils.errors import UserError
 
-app = typer.Typer(help="Turn a data set, or your own images, into shards.", no_args_is_help=True)
+app = typer.Typer(
+    help="Turn a data set, or your own images, into shards.\n\n"
+    "Example: conceptry shard table my-data/labels.csv --out data/mine",
+    no_args_is_help=True,
+)
 
 Tables = Annotated[
     list[Path], Argument(metavar="FILE...", help="CSV, TSV, xlsx, Parquet or JSON Lines files.")

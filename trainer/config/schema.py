@@ -195,8 +195,8 @@ class TrainConfig(RetiredTrainKeys):
     )
     concept_weights: Weighting = Field(
         "none",
-        description="Weights of each concept's positive samples in the concept loss: `none`, `balanced`, "
-        "which gives a rare concept's positives more weight, or a list with a number for each concept.",
+        description="Weights in the concept loss: `none`, `balanced`, or a list with a number for each "
+        "concept. `balanced` gives more weight to the samples that have a rare concept.",
     )
 
     threshold: float | str | None = Field(
@@ -208,7 +208,7 @@ class TrainConfig(RetiredTrainKeys):
     )
     positive_class: str | None = Field(
         None,
-        description="Which of two classes is the positive one. With null, their names and counts decide.",
+        description="Which of two classes is the positive one. Null chooses by their names and counts.",
     )
     monitor: Literal["auto", *_SCORES, "last"] = Field(  # type: ignore[valid-type]
         "auto",

@@ -25,9 +25,12 @@ from conceptry.utils.errors import UserError
 class Predictor:
     """A trained model, ready to predict. `conceptry.load` makes one.
 
-    `path` is a run's folder, an export's, or a `model.safetensors`, and `device` is `auto`, `cpu`, `cuda` or
-    `cuda:N`. `trust_code` lets a model's own code run although you did not train with it. For a run on
-    cached features, it applies the backbone that made them.
+    For a run on cached features, it applies the backbone that made them.
+
+    Args:
+        path: A run's folder, an export's, or a `model.safetensors`.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        trust_code: Run a model's own code although you did not train with it.
 
     Attributes:
         concepts: The concepts' names, with a `name::value` for each value of a categorical one.
@@ -52,8 +55,13 @@ class Predictor:
         return list(self._task.classes)
 
     def predict(self, image: AnyImage, intervene: Settings | None = None) -> Prediction:
-        """`image` is a path, encoded bytes, a PIL image, or pixels as an array or tensor. `intervene` gives
-        concepts their values: 0 to 1, a grade, a measurement, or a word."""
+        """Predicts one image.
+
+        Args:
+            image: A path, encoded bytes, a PIL image, or an array or tensor of pixels. Pixels are bytes, or
+                floats with 1 for white.
+            intervene: Values for concepts, by name: 0 to 1, a grade, a measurement, or a word.
+        """
         if isinstance(image, str | Path) and Path(image).is_dir():
             raise UserError(f"{image} is a folder. `predict_all` takes one.")
         (result,) = self.predict_all([image], intervene)
@@ -68,10 +76,13 @@ class Predictor:
         *,
         corrections: str | Path | None = None,
     ) -> Iterator[Prediction | Unreadable]:
-        """One result for each image, in order. An unreadable image costs only its own.
+        """Yields one result for each image, in order. An unreadable image does not stop the others.
 
-        `intervene` holds for every image. `corrections` is a CSV file with the columns `image`, `concept` and
-        `value`, such as `conceptry review` saves, and gives each image its own.
+        Args:
+            images: Images as for `predict`, folders of them, or a batch of four dimensions.
+            intervene: Values for concepts, which hold for every image.
+            corrections: A CSV file with the columns `image`, `concept` and `value`, such as `conceptry
+                review` saves. It gives each image its own values.
         """
         config = self._network.config
         named = inputs.named(images, config)

@@ -24,24 +24,40 @@ CALIBRATION_SPLIT = "calibration"  # the half of `val` that no score includes
 
 
 class Encoding(NamedTuple):
-    """What `encode` makes of B samples' features, for K concepts. `predict` reads nothing else of them."""
+    """What `encode` makes of B samples' features, for K concepts. `predict` reads nothing else of them.
 
-    concept_logits: Tensor  # (B, K)
-    side: Tensor  # (B, S): all that reaches the label without passing through a concept's value; S may be 0
+    Attributes:
+        concept_logits: (B, K). For a graded or continuous concept, this is its z-score.
+        side: (B, S). The side channel, which is all that reaches the label without passing through a
+            concept's value. S may be 0.
+    """
+
+    concept_logits: Tensor
+    side: Tensor
 
 
 class Intervention(NamedTuple):
-    """Corrections: values that take the place of some predicted concepts."""
+    """Corrections: values that take the place of some predicted concepts.
 
-    mask: Tensor  # (B, K) bool: the concepts to replace
-    values: Tensor  # (B, K) in the data's units, never logits; ignored outside the mask
+    Attributes:
+        mask: (B, K) bool. It marks the concepts to replace.
+        values: (B, K), in the data's units and never logits. They are ignored outside the mask.
+    """
+
+    mask: Tensor
+    values: Tensor
 
 
 class Output(NamedTuple):
-    """What `predict` answers."""
+    """What `predict` answers.
 
-    label_logits: Tensor  # (B, classes)
-    concepts: Tensor  # (B, K) in the data's units, after the intervention
+    Attributes:
+        label_logits: (B, classes).
+        concepts: (B, K), in the data's units, after the intervention.
+    """
+
+    label_logits: Tensor
+    concepts: Tensor
 
 
 class HeadMixture(NamedTuple):
@@ -55,12 +71,20 @@ class HeadMixture(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """What the loop tells a model about the current training step."""
+    """What the loop tells a model about the current training step.
 
-    criterion: Criterion  # the label and concept losses, with the run's weights
-    seed: int = 0  # the run's
-    index: int = 0  # how many steps came before this one
-    progress: float = 0.0  # the share of the run's schedule that is done
+    Attributes:
+        criterion: The losses `label(logits, batch)` and `concepts(logits, batch)`, with the run's weights.
+            They leave out unknown concepts and missing labels.
+        seed: The run's seed.
+        index: How many steps came before this one.
+        progress: The share of the run's schedule that is done.
+    """
+
+    criterion: Criterion
+    seed: int = 0
+    index: int = 0
+    progress: float = 0.0
 
     @property
     def global_batch(self) -> GlobalBatch:
@@ -69,9 +93,16 @@ class Step:
 
 
 class ModelConfig(Frozen):
-    """The `model.*` keys that every model has. A model adds its own as the fields of a subclass."""
+    """The `model.*` keys that every model has. A model adds its own as the fields of a subclass.
 
-    # False for the baseline whose label ignores the concepts. Reports compare the other models with it.
+    Attributes:
+        name: Which model to train.
+        lambda_c: The weight of the mean concept loss. None means the number of concepts.
+        lambda_y: The weight of the label loss.
+        has_bottleneck: No key, but a class attribute. It is False for a baseline whose label ignores the
+            concepts. Reports compare the other models with that one.
+    """
+
     has_bottleneck: ClassVar[bool] = True
 
     name: str = Field(description="Which model to train.")
@@ -100,8 +131,8 @@ class SparseHeadConfig(ModelConfig):
         None,
         ge=1,
         le=MOST_UNITS,
-        description="Fit a sparse head, in which a class uses this many concepts on average. With null, "
-        "every class uses them all.",
+        description="Fit a sparse head, in which a class uses this many concepts on average. Null lets "
+        "every class use them all.",
     )
     head_exchanges: bool = Field(
         False,
@@ -129,16 +160,32 @@ class ConceptModel(nn.Module, ABC):
     By default `losses` sees the whole global batch, with torch's random generator seeded by the step, so
     batch statistics and random draws need no care for ranks. Every parameter must take part in every step.
     Parameters under a submodule named `head` or `critic` learn at `train.head_lr`.
+
+    Args:
+        config: The run's `model.*` keys, as an instance of `Config`.
+        task: The concepts and classes to predict.
+        width: How many features the backbone gives for each image.
+
+    Attributes:
+        Config: The subclass of `ModelConfig` whose fields are this model's keys.
+        own_rows_only: If set, `losses` gets one rank's rows. Each term must then be a mean over those rows,
+            or the same on all ranks, and `step.global_batch` gives statistics and random draws. Each subclass
+            must set it for itself.
+        sized_by_annotations: The names of tensors whose size `fit_annotations` decides, so that
+            `train.init_from` cannot match their entries.
+        concept_blocks: The submodules whose outputs list all the concepts several times over, such as means
+            and then variances, and how many times. `train.init_from` matches the concepts within each block.
+        concepts: Converts between logits, the data's units, and the units that a label head reads.
+        loss_weights: The weight of each term of `losses`. The total is their weighted sum. A term with no
+            weight must be detached, and is only logged.
+        encoder_epochs: If above 0, all but the head trains for this many epochs, and then the head alone.
+        encoder_share: The same, as a share of the run's epochs.
+        calibration_split: If set, `calibrate` sees samples of this split once the weights are chosen.
     """
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
-    # If set, `losses` gets one rank's rows. Each term is then a mean over those rows, or the same on all
-    # ranks, and `step.global_batch` gives statistics and draws. Each subclass must set it for itself.
     own_rows_only: ClassVar[bool] = False
-    # Tensors whose size `fit_annotations` decides, so that `train.init_from` cannot match their entries.
     sized_by_annotations: ClassVar[tuple[str, ...]] = ()
-    # Submodules whose outputs list all the concepts several times over, such as means and then variances,
-    # and how many times. `train.init_from` matches the concepts within each such block.
     concept_blocks: ClassVar[Mapping[str, int]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -146,16 +193,12 @@ class ConceptModel(nn.Module, ABC):
         cls.own_rows_only = vars(cls).get("own_rows_only", False)  # a subclass may add batch statistics
 
     def __init__(self, config: ModelConfig, task: Task, width: int) -> None:
-        """`width` is that of the features."""
         super().__init__()
         self.concepts = ConceptSpace(task)
         lambda_c = self.concepts.count if config.lambda_c is None else config.lambda_c
-        # The total is the weighted sum of these terms. Any other must be detached, and is only logged.
         self.loss_weights: dict[str, float] = {"concept": lambda_c, "label": config.lambda_y}
-        # If above 0, all but the head trains for this many epochs, and then the head alone.
         self.encoder_epochs = 0
-        self.encoder_share = 0.0  # the same, as a share of the run's epochs
-        # If set, `calibrate` sees samples of this split once the weights are chosen.
+        self.encoder_share = 0.0
         self.calibration_split = CALIBRATION_SPLIT if config.calibrates_on_validation else None
 
     @abstractmethod

@@ -15,8 +15,8 @@ from conceptry.trainer.parts.task import ConceptSpace, Task
 
 FITTED_HEAD = "Fit a linear head on the true concepts first, and train the rest as an offset to it."
 HEAD_PENALTY = (
-    "On the fitted head's squared weights, beside a loss summed over samples. A smaller one leaves less "
-    "for the side channel to add."
+    "Penalty on the fitted head's squared weights. It is added to a loss that is summed over the samples. "
+    "A smaller penalty leaves less for the side channel to add."
 )
 SPARSE_SAMPLES = 50_000  # the most that such a head is fitted to
 

@@ -16,20 +16,36 @@ class Task(Frozen):
 
     A model takes its sizes from them. The statistics are the training split's; scaling, loss weights and
     trivial baselines need them.
+
+    Attributes:
+        concepts: The concepts. Each value of a categorical concept counts as one.
+        classes: The names of the classes.
+        concept_mean: Each concept's mean over its known values. For a binary concept, that is its positive
+            rate.
+        concept_std: Each concept's standard deviation over its known values.
+        class_counts: How many samples each class has.
+        known_share: The share of the concept labels that are known.
+        recurring_share: The share of the annotated samples whose concept vector at least five samples have.
+        categorical: The groups of `concepts` whose members are the exclusive values of one concept.
+        labelled_by: The model that scored the concepts, if they are phrases.
+        scoring_recipe: Identifies that scoring, whose training split set the scores' scale.
+        ordered: Whether the classes rise in order, as grades do.
+        positive_class: The name of the positive one of two classes. If it is None, their names and counts
+            decide.
     """
 
     concepts: tuple[Concept, ...]
     classes: tuple[str, ...]
-    concept_mean: tuple[float, ...]  # over known values; a binary concept's positive rate
+    concept_mean: tuple[float, ...]
     concept_std: tuple[float, ...]
-    class_counts: tuple[int, ...]  # how many samples each class has
-    known_share: float = 1.0  # of the concept cells
-    recurring_share: float = 1.0  # of the annotated samples: those whose concept vector at least five have
-    categorical: tuple[str, ...] = ()  # the groups of `concepts` whose members are exclusive values
-    labelled_by: str | None = None  # the model that scored them, if they are phrases
-    scoring_recipe: str | None = None  # of that annotation, whose training split set the scores' scale
-    ordered: bool = False  # the classes rise, as grades do
-    positive_class: str | None = None  # the name of `positive`; without it, that is presumed
+    class_counts: tuple[int, ...]
+    known_share: float = 1.0
+    recurring_share: float = 1.0
+    categorical: tuple[str, ...] = ()
+    labelled_by: str | None = None
+    scoring_recipe: str | None = None
+    ordered: bool = False
+    positive_class: str | None = None
 
     @property
     def positive(self) -> int | None:

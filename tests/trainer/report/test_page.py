@@ -148,7 +148,7 @@ def test_a_key_that_is_not_set_is_left_out_of_a_name(search, report):
     weighted = replace(run, config=run.config | {"model.disentangler.weight": 3.0})
     (study,) = settings.studies(sources.Sources([run, weighted]))
     assert [setting.label for setting in study.settings] == ["crbm + hsic", "crbm + hsic, weight=3"]
-    assert "Left unset, it is 1" in glossary.name_terms(study)["model.disentangler.weight"]
+    assert "Left unset, it means 1" in glossary.name_terms(study)["model.disentangler.weight"]
 
 
 def test_every_model_disentangler_and_metric_is_explained():
