@@ -5,12 +5,12 @@ BIN := $(VENV)/bin
 INSTALL = test -x $(BIN)/python || $(PYTHON) -m venv $(VENV); \
 	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable
 
-.PHONY: install demo lint compiled pytest quick test lowest
+.PHONY: install demo docs reference lint compiled pytest quick test lowest
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.cfg $(CONSTRAINTS)
-	$(INSTALL) '.[annotate,deepspeed,dicom,search,onnx,s3,tables,dev]'
+	$(INSTALL) '.[annotate,deepspeed,dicom,search,onnx,s3,tables,docs,dev]'
 	touch $@ $(VENV)/.core
 
 $(VENV)/.core: setup.cfg $(CONSTRAINTS)
@@ -20,7 +20,15 @@ $(VENV)/.core: setup.cfg $(CONSTRAINTS)
 demo: $(VENV)/.core
 	$(BIN)/conceptry demo
 
-lint: install
+docs: install
+	$(BIN)/mkdocs build
+
+reference: install
+	$(BIN)/python tests/tools/api_reference.py
+	$(BIN)/python tests/tools/command_reference.py
+	$(BIN)/python tests/tools/config_reference.py
+
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,8 +38,9 @@ lint: install
 compiled: install
 	$(BIN)/python -m compileall -q conceptry shards trainer tune
 
+# Three for two cores: the tests of clusters spend much of their time waiting.
 pytest: compiled
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(SELECTION)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(SELECTION)
 
 quick: install
 	$(MAKE) --jobs 2 --keep-going lint pytest SELECTION="-m 'not slow'"
@@ -47,4 +56,4 @@ lowest: .venv-lowest/constraints.txt
 .venv-lowest/constraints.txt: setup.cfg constraints.txt
 	mkdir -p $(@D)
 	sed -nE 's/^ +([a-z0-9-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > $@
-	grep -E '^(mypy|ruff)==' constraints.txt >> $@
+	grep -E '^(mkdocs|mkdocs-material|mypy|ruff)==' constraints.txt >> $@

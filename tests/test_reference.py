@@ -3,14 +3,17 @@
 import dataclasses
 import inspect
 import shlex
+from configparser import ConfigParser
 
 import pytest
+import yaml
 from pydantic import BaseModel
 from typer.testing import CliRunner
 
 import conceptry
 from conceptry.trainer.cli.main import app
 from tests.command_lines import COMMANDS, check_command
+from tests.running import ROOT
 from tests.tools import api_reference, command_reference
 
 
@@ -67,3 +70,11 @@ def test_the_page_is_current(tool):
 
 def test_the_api_reference_has_every_public_name():
     assert sorted(name for names in api_reference.GROUPS.values() for name in names) == conceptry.__all__
+
+
+def test_the_citation_and_the_changelog_name_the_packages_version():
+    setup = ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    version = setup["metadata"]["version"]
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == version
+    assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text()
