@@ -21,7 +21,7 @@ demo: $(VENV)/.core
 	$(BIN)/conceptry demo
 
 docs: install
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 reference: install
 	$(BIN)/python tests/tools/api_reference.py
