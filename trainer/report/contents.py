@@ -67,9 +67,14 @@ def _baseline_cells(study: Study) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
     for name, metric in METRICS.items():
         if metric.in_report and (same_concepts or not _is_about_concepts(name)):
-            values = {run.scores.baseline(name) for run in study.runs if run.scores[name] is not None}
+            values = {_baseline(run.scores, name) for run in study.runs if run.scores[name] is not None}
             cells[metric.title] = over_runs(values - {None}, metric.format)
     return cells
+
+
+def _baseline(scores: Scores, metric: str) -> float | None:
+    """One answer has a sensitivity of 1 and the other a specificity of 1, but a row would claim both."""
+    return None if metric in ("sensitivity", "specificity") else scores.baseline(metric)
 
 
 def verdict_badge(verdict: Verdict | None) -> Badge | None:
@@ -254,7 +259,7 @@ def intervals_table(run: Run, name: str) -> Table | None:
         {
             "Score": metric.title,
             "Value": Number(audit[key] or 0, style=metric.format, interval=audit.intervals[key]),
-            "Trivial baseline": over_runs([audit.baseline(key)], metric.format),
+            "Trivial baseline": over_runs([_baseline(audit, key)], metric.format),
             "Chance": over_runs([audit.chance.get(key)]),
             "Samples": over_runs([audit.counts.get(key)], COUNT),
         }
