@@ -134,7 +134,10 @@ def confusion(setting: Setting, name: str) -> Picture | None:
 def residual_size(study: Study) -> Picture | None:
     sized = [setting for setting in study.settings if RESIDUAL_KEY in setting.runs[0].config]
     sizes = sorted({setting.runs[0].config[RESIDUAL_KEY] for setting in sized})
-    if len(sizes) < 2:
+    of_models = {
+        (setting.runs[0].config["model.name"], setting.runs[0].config[RESIDUAL_KEY]) for setting in sized
+    }
+    if len(of_models) == len({name for name, _ in of_models}):  # no model was tried with two sizes
         return None
     titles = {name: METRICS[name].title for name in CONDITIONS}
     titles |= {f"leakage.{key}": title for key, title in LEAKAGE_SHOWN.items()}

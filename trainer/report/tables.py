@@ -28,7 +28,7 @@ class Number:
         """The value, and then all that qualifies it. A count that never varies has no deviation."""
         lines = [self._formatted(self.value)]
         if self.deviation is not None and (self.deviation or self.style != COUNT):
-            lines.append(f"± {self._formatted(self.deviation)}")
+            lines.append(f"± {self._formatted(self.deviation).removeprefix('+')}")
         if self.interval:
             lines.append("({} to {})".format(*map(self._formatted, self.interval)))
         if self.samples is not None:

@@ -52,6 +52,7 @@ def test_a_figure_says_its_interval_and_when_it_rests_on_fewer_runs():
     rows = [
         {"Model": "a", "AUROC": over_runs([0.5, None, 0.7]), "Gain": Number(0.1, None, "+.1f", (-0.2, 0.4))}
     ]
+    assert Number(0.1, 0.2, "+.1f").lines() == ["+0.1", "± 0.2"]
     forms = Table.of("test", rows).forms()
     assert forms["md"].endswith("| a | 0.600 ± 0.141 (2 of 3 runs) | +0.1 (-0.2 to +0.4) |\n")
     (row,) = csv.DictReader(io.StringIO(forms["csv"]))
