@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ from conceptry.trainer.metrics.table import METRICS, NO_ANSWER, Figures, Predict
 from conceptry.trainer.network.network import Network
 from conceptry.trainer.parts.contract import Intervention
 from conceptry.trainer.parts.task import Task
+
+
+class _Answers(NamedTuple):
+    """A model's (N,) answers under one intervention."""
+
+    said: Array
+    levelled: Array  # those that the verdict reads
+    log_odds: Array  # of the last class against the first
 
 
 def score(network: Network, encoded: EncodedSplit, reference: Reference | None = None) -> Scores:
@@ -53,28 +62,34 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
         unchanged, pool = np.concatenate(decided), pool_of(encoded.label)
         offsets = levelling_offsets(log_probabilities, encoded.label, unchanged, pool)
 
-        def answers(concepts_of: Tensor, side_of: Tensor, *, corrected: bool = False) -> Array:
-            """(2, N): the model's own, and those that the verdict reads."""
+        def answers(concepts_of: Tensor, side_of: Tensor, *, corrected: bool = False) -> _Answers:
             parts = []
             for rows, logits in _label_logits(network, encoded, concepts_of, side_of, corrected=corrected):
                 said = network.decide(logits, encoded.known[rows] if corrected else None)
-                parts.append(torch.stack([said, said if offsets is None else (logits + offsets).argmax(1)]))
-            return torch.cat(parts, 1).numpy()
+                shifted = said if offsets is None else (logits + offsets).argmax(1)
+                parts.append((said, shifted, logits[:, -1] - logits[:, 0]))
+            return _Answers(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
 
         predicted = {"task_accuracy": unchanged}
-        levelled = alone = corrected = unchanged if offsets is None else answers(unswapped, unswapped)[1]
+        levelled = alone = corrected = (
+            unchanged if offsets is None else answers(unswapped, unswapped).levelled
+        )
         if encoded.known.any():
-            predicted["true_concepts"], corrected = answers(unswapped, unswapped, corrected=True)
+            predicted["true_concepts"], corrected, _ = answers(unswapped, unswapped, corrected=True)
         if not (complete := encoded.known.numpy().all(1)).all() and complete.any():
             predicted["true_concepts_complete"] = np.where(complete, predicted["true_concepts"], NO_ANSWER)
         donors = draw_donors(encoded, pool, values, reference)
-        wrong, with_donor = answers(donors.rows, unswapped)
+        wrong, with_donor, swapped_odds = answers(donors.rows, unswapped)
         if donors.ruling_out.any():
             predicted["wrong_concepts"] = np.where(donors.ruling_out, wrong, NO_ANSWER)
         if count > 1:
-            predicted["random_concepts"] = answers(derangement(count), unswapped)[0]
+            predicted["random_concepts"] = answers(derangement(count), unswapped).said
             if encoded.side.shape[1]:
-                predicted["random_residual"], alone = answers(unswapped, derangement(count))
+                predicted["random_residual"], alone, _ = answers(unswapped, derangement(count))
+    log_odds, of_donors = None, donors.rows.numpy()
+    if len(task.classes) == 2:
+        odds = (log_probabilities[1] - log_probabilities[0]).numpy()
+        log_odds = odds, swapped_odds, odds[of_donors]
     return Predictions(
         encoded.label.numpy(),
         log_probabilities.numpy(),
@@ -86,7 +101,7 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
         threshold=None if task.positive is None else network.config.threshold or 0.5,
         corrected_threshold=network.config.corrected_threshold,
         group=None if encoded.group is None else encoded.group.numpy(),
-        swap=Swap(levelled, with_donor, levelled[donors.rows.numpy()], alone, corrected, offsets is not None),
+        swap=Swap(levelled, with_donor, levelled[of_donors], alone, corrected, offsets is not None, log_odds),
     )
 
 

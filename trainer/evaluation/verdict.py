@@ -10,7 +10,7 @@ import numpy as np
 
 from conceptry.trainer.evaluation.reference import Reference, concept_bound
 from conceptry.trainer.evaluation.results import Verdict
-from conceptry.trainer.metrics.intervals import UNBOUNDED, by_group, class_sizes, mean_interval
+from conceptry.trainer.metrics.intervals import UNBOUNDED, by_group, class_sizes, mean_interval, placements
 from conceptry.trainer.metrics.statistics import Array, nanmean, recalls
 from conceptry.trainer.metrics.table import NO_ANSWER, Figures, Predictions, Swap
 from conceptry.trainer.parts.annotations import Annotations
@@ -155,14 +155,31 @@ def _kept(predictions: Predictions, swap: Swap, condition: str) -> Kept | None:
     counted = np.ones(len(label), bool)
     if condition == "wrong_concepts":
         counted = predictions.predicted.get(condition, np.full_like(label, NO_ANSWER)) != NO_ANSWER
-    right, still, by_donor = (said == label for said in (swap.unchanged, swap.with_donor, swap.of_donor))
-    weights = _class_weights(label, counted)
-    at_stake, kept = weights * right - weights * by_donor, weights * still - weights * by_donor
-    if (right & counted).sum() < min(LEAST_SAMPLES, right.sum()) or at_stake.sum() <= 1e-9:
+    hits = [said == label for said in (swap.unchanged, swap.with_donor, swap.of_donor)]
+    if (hits[0] & counted).sum() < min(LEAST_SAMPLES, hits[0].sum()):
         return None
-    low, high = mean_interval(kept, at_stake, predictions.group, UNBOUNDED)
-    share, low, high = np.clip([kept.sum() / at_stake.sum(), low, high], 0, 1).tolist()
-    return Kept(condition, share, (low, high))
+    weights = _class_weights(label, counted)
+    measured = [_share_kept(hits, weights, predictions.group, spread=1)]
+    # Of two classes, a threshold near one of them lets the faintest side channel overrule the concepts.
+    if swap.log_odds is not None and counted.all():
+        ranked = [placements(odds, label == 1) for odds in swap.log_odds]
+        # A sample also moves the other class's placements, which doubles its part in the error.
+        measured.append(_share_kept(ranked, weights, predictions.group, spread=2))
+    share, low, high = min(filter(None, measured), default=(None, 0, 1))
+    return None if share is None else Kept(condition, share, (low, high))
+
+
+def _share_kept(
+    successes: list[Array], weights: Array, group: Array | None, spread: float
+) -> tuple[float, float, float] | None:
+    """With its interval, from each sample's success as it is, with the donor's concepts, and as the donor."""
+    unchanged, with_donor, of_donor = (weights * success for success in successes)
+    at_stake, kept = unchanged - of_donor, with_donor - of_donor
+    if at_stake.sum() <= 1e-9:
+        return None
+    share, (low, high) = kept.sum() / at_stake.sum(), mean_interval(kept, at_stake, group, UNBOUNDED)
+    margin = spread * (high - low) / 2
+    return tuple(np.clip([share, share - margin, share + margin], 0, 1).tolist())
 
 
 def _hiding(predictions: Predictions, swap: Swap, truth: Annotations, reference: Reference) -> str | None:

@@ -114,16 +114,25 @@ def _jackknife(metric: Metric, predictions: Predictions) -> Array:
     return (values.mean() - values) * (count - 1) / count
 
 
+def placements(scores: Array, positive: Array) -> Array:
+    """For each sample, the share of the other class that it is rightly ranked against (DeLong's placement).
+
+    The mean over either class is the AUROC.
+    """
+    shares = np.empty(len(scores))
+    for rows, sign in ((positive, 1), (~positive, -1)):
+        ranked, others = sign * scores[rows], np.sort(sign * scores[~rows])
+        shares[rows] = (others.searchsorted(ranked) + others.searchsorted(ranked, "right")) / (
+            2 * len(others)
+        )
+    return shares
+
+
 def _auroc_influence(scores: Array, positive: Array) -> Array | None:
-    """DeLong's placements."""
-    influence = np.empty(len(scores))
     if positive.all() or not positive.any():
         return None
-    for rows, sign in ((positive, 1), (~positive, -1)):
-        ranked, others = scores[rows], np.sort(scores[~rows])
-        outranked = (others.searchsorted(ranked) + others.searchsorted(ranked, "right")) / (2 * len(others))
-        influence[rows] = sign * (outranked - outranked.mean()) / len(ranked)
-    return influence
+    shares = placements(scores, positive)
+    return (shares - shares[positive].mean()) / np.where(positive, positive.sum(), (~positive).sum())
 
 
 def _f1_influence(predicted: Array, positive: Array) -> Array | None:

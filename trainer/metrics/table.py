@@ -30,6 +30,7 @@ class Swap(NamedTuple):
     concepts_alone: Array  # beside a random sample's side channel
     corrected: Array
     levelled: bool  # whether the logits were shifted first, because the model leans too far to some classes
+    log_odds: tuple[Array, Array, Array] | None  # of two classes: behind the first three, of the second class
 
 
 @dataclass(frozen=True)

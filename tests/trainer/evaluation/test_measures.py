@@ -9,6 +9,7 @@ from conceptry.trainer.evaluation.corrections import Corrector, sample_limit
 from conceptry.trainer.evaluation.leakage import club, cross_correlation
 from conceptry.trainer.evaluation.reference import Reference, concept_bound
 from conceptry.trainer.evaluation.scores import own_reference
+from conceptry.trainer.metrics.statistics import halves
 from conceptry.trainer.parts.annotations import Annotations
 from conceptry.utils.errors import UserError
 from tests.trainer.evaluation.constructed import Hierarchy, audit, leakage, linear, make_task, split_of
@@ -55,11 +56,12 @@ def test_club_of_correlated_gaussians_is_near_its_known_value():
     torch.manual_seed(0)
     side, correlation = torch.randn(6000, 1), 0.8
     truth = 100 + 20 * (correlation * side + (1 - correlation**2) ** 0.5 * torch.randn(6000, 1))
-    found = leakage_of(
-        truth, torch.zeros(6000, dtype=torch.long), side, ["continuous"], torch.rand(6000, 1) < 0.7
-    )
+    known = torch.rand(6000, 1) < 0.7
+    found = leakage_of(truth, torch.zeros(6000, dtype=torch.long), side, ["continuous"], known)
+    scored = known[:, 0] & ~halves(6000, None)
+    best = np.corrcoef(side[scored, 0], truth[scored, 0])[0, 1] ** 2
     assert found["club"] == pytest.approx(correlation**2 / (1 - correlation**2), rel=0.15)
-    assert found["probe_r2"] == pytest.approx(correlation**2, abs=0.04)
+    assert found["probe_r2"] == pytest.approx(best, abs=0.015)
     assert found["probe_auroc"] is None
     assert found["shuffled"]["club"] == pytest.approx(0, abs=0.02)
 

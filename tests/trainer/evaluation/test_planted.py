@@ -3,9 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from conceptry.trainer.cli.main import app
+from tests.running import run
 from tests.trainer.evaluation.constructed import linear, make_task, score, split_of
 from tests.trainer.evaluation.planted import CONDITIONS, MODELS, table_row, verdict
 
@@ -43,6 +47,25 @@ def both_findings(noise, rate=0.225, count=4000, on_side=0.0, bias=-9.0):
 def test_an_idle_side_channel_is_no_bypass_at_five_per_cent_positives(noise):
     found = both_findings(noise)["verdict"]
     assert (found["kind"], found["kept"]) == ("uses", 0)
+
+
+def test_a_threshold_near_the_rare_class_does_not_make_a_faint_side_channel_a_bypass():
+    result = both_findings(0.2, on_side=0.15, bias=-12.5)
+    assert result["wrong_concepts"] > 0.5
+    assert result["verdict"]["kind"] == "uses"
+
+
+def test_a_crbm_trained_on_inputs_that_know_only_the_concepts_uses_them(tmp_path):
+    generator = np.random.RandomState(0)
+    truth = (generator.rand(6000, 4) < 0.225).astype(int)
+    np.save(tmp_path / "x.npy", (truth + 0.2 * generator.randn(6000, 4)) @ generator.randn(4, 32))
+    table = np.column_stack([truth[:, :2].prod(1), np.resize(["train"] * 3 + ["val", "test"], 6000), truth])
+    np.savetxt(tmp_path / "t.csv", table, "%s", ",", header="label,split,c0,c1,c2,c3", comments="")
+    words = ["shard", "table", tmp_path / "t.csv", "--features", tmp_path / "x.npy", "--out", tmp_path / "s"]
+    CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    settings = {"train.tensorboard_extras": False}
+    found = run("digits-crbm", tmp_path / "s", tmp_path / "run", settings).metrics()["test"]["verdict"]
+    assert found["kind"] == "uses", found
 
 
 def test_a_good_ranker_with_a_poor_threshold_is_judged_and_told():
