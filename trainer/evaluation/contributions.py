@@ -1,5 +1,5 @@
 """Why a model gave a class: that class's logit, less the mean logit, divided among the concepts, the side
-channel and a base value. docs/python.md has the method."""
+channel and a base value. docs/scores.md has the method."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""One sentence on whether a model uses its concepts. docs/audit.md states the rule.
+"""One sentence on whether a model uses its concepts. docs/scores.md states the rule.
 
 Every test in it is by class or by ranking, so that how common the classes are does not move it.
 """
