@@ -193,9 +193,12 @@ def weight_table(run: Run, name: str) -> Table | None:
 def class_table(setting: Setting, name: str) -> Table | None:
     every_class = (scores for run in setting.runs if run.audit for scores in run.audit.classes)
     rows: list[dict[str, Cell]] = [
-        {"Class": runs[0].name, "Samples": over_runs((run.samples for run in runs), COUNT)}
-        | {title: over_runs(run[key] for run in runs) for key, title in PER_CLASS.items()}
-        | {"Most often taken for": _commonest_mistake(runs)}
+        {
+            "Class": runs[0].name,
+            "Samples": over_runs((run.samples for run in runs), COUNT),
+            **{title: over_runs(run[key] for run in runs) for key, title in PER_CLASS.items()},
+            "Most often taken for": _commonest_mistake(runs),
+        }
         for runs in grouped(every_class, lambda scores: scores.name)
     ]
     return Table.of(name, rows) if rows else None
@@ -274,10 +277,13 @@ def concept_table(setting: Setting, name: str) -> Table | None:
     concepts = grouped(every_concept, lambda concept: concept.name)
     has_groups = any(first.group != first.name for first, *_ in concepts)
     rows: list[dict[str, Cell]] = [
-        {"Concept": runs[0].name, "Group": runs[0].group if has_groups else None}
-        | {"Known": over_runs((run.known for run in runs), COUNT)}
-        | {"Positives": over_runs((run.positives for run in runs), COUNT)}
-        | {title: over_runs(run[key] for run in runs) for key, title in PER_CONCEPT.items()}
+        {
+            "Concept": runs[0].name,
+            "Group": runs[0].group if has_groups else None,
+            "Known": over_runs((run.known for run in runs), COUNT),
+            "Positives": over_runs((run.positives for run in runs), COUNT),
+            **{title: over_runs(run[key] for run in runs) for key, title in PER_CONCEPT.items()},
+        }
         for runs in concepts
     ]
     effects = [PER_CONCEPT[key] for key in ("causal_effect", "changes_label", "gain")]

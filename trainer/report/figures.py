@@ -117,7 +117,7 @@ def confusion(setting: Setting, name: str) -> Picture | None:
     panel.grid(visible=False)
     if named:
         labels = [one_line(text)[:18] + "…" * (len(text) > 18) for text in names]
-        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         panel.set_xticks(range(len(names)), labels, **(slanted if len("  ".join(labels)) > 32 else {}))
         panel.set_yticks(range(len(names)), labels)
         for row, column in np.argwhere(counts):
@@ -153,7 +153,7 @@ def residual_size(study: Study) -> Picture | None:
             if points:
                 line = "-" if len({setting.family for setting in series}) == 1 else "none"
                 places, means, deviations = zip(*points, strict=True)
-                look = mark(index) | {"linestyle": line, "linewidth": 1.4, "elinewidth": 0.8}
+                look: dict[str, Any] = {"linestyle": line, "linewidth": 1.4, "elinewidth": 0.8, **mark(index)}
                 panel.errorbar(places, means, deviations, label=short(label), **look)
         panel.set_title(title)
         panel.set_xticks(range(len(sizes)), map(str, sizes))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -67,8 +67,8 @@ class TradeOff:
     def draw(self, panel: Axes) -> None:
         for index, series in enumerate(grouped(self.points, lambda point: point.series)):
             rows = [(x.value, y.value, y.deviation or 0, x.deviation or 0) for _, _, x, y, _ in series]
-            look = drawing.mark(index) | {"linestyle": "none", "markersize": 5.5, "elinewidth": 0.8}
-            panel.errorbar(*np.transpose(rows), label=drawing.short(series[0].series), **look)
+            look: dict[str, Any] = {"linestyle": "none", "markersize": 5.5, **drawing.mark(index)}
+            panel.errorbar(*np.transpose(rows), label=drawing.short(series[0].series), elinewidth=0.8, **look)
         x_label, y_label = (
             f"{METRICS[axis.metric].title} ({'higher' if axis.mode == 'max' else 'lower'} is better)"
             for axis in self.axes
