@@ -187,7 +187,7 @@ def _hiding(predictions: Predictions, swap: Swap, truth: Annotations, reference:
 
     A gap leaves its concept uncorrected, so the samples that have none are also judged alone.
     """
-    complete = truth.known.numpy().all(1)
+    complete = np.asarray(truth.known.numpy().all(1))
     evidence = _hiding_in(np.ones_like(complete), predictions, swap, truth, reference)
     if evidence or complete.all() or complete.sum() < LEAST_SAMPLES:
         return evidence
