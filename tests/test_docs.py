@@ -11,6 +11,7 @@ import pytest
 from conceptry.trainer.config.changes import FREE_KEYS
 from tests.running import OFFLINE, ROOT, blocks, require
 from tests.tools import config_reference
+from tests.warm import with_warm_commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -18,11 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def run_shell(script, folder, *wrapper):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     command = [*wrapper, "bash", "-euo", "pipefail", "-c", script]
-    result = subprocess.run(
-        command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return with_warm_commands(*command, cwd=folder, env=os.environ | {"PATH": path}).stdout
 
 
 @pytest.mark.slow
@@ -35,7 +32,8 @@ def test_the_readmes_commands(tmp_path):
     )
     assert "conceptry demo" in planned
     assert "pytest" in planned
-    (tmp_path / ".venv").symlink_to(sys.prefix)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").touch()  # the real one would hide the warm commands
     (tmp_path / "tune").symlink_to(ROOT / "tune")
     os.environ["SLURM_CPUS_ON_NODE"] = "1"  # so that one of Ray's actors trains all trials
     run_shell(tour, tmp_path, OFFLINE)

@@ -81,11 +81,13 @@ def test_a_wheel_that_is_built_from_the_sdist_lacks_nothing(source, tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_runs_from_the_wheel(site, tmp_path):
-    where = "import conceptry.trainer.shipped as s; print(s.CONFIGS)"
-    assert run_from(site, tmp_path, sys.executable, "-c", where).startswith(str(site))
+    """With fewer epochs in the installed recipe, which also shows that the wheel's own is read."""
+    recipe = site / "conceptry/configs/data/digits.yaml"
+    recipe.write_text(recipe.read_text().replace("epochs: 30", "epochs: 2"))
     table = run_from(site, tmp_path, site / "bin/conceptry", "demo")
     assert all(name in table for name in ("CBM", "CRBM + HSIC", "EE-CBM", "trivial baseline", "tensorboard"))
-    assert len(list(tmp_path.glob("demo/runs/*/metrics.json"))) == 5
+    metrics = [json.loads(file.read_text()) for file in tmp_path.glob("demo/runs/*/metrics.json")]
+    assert [run["steps"] for run in metrics] == [2 * 18] * 5
     assert list(tmp_path.glob("demo/**/report.html"))
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import tarfile
 from itertools import permutations
 
@@ -34,12 +33,13 @@ from conceptry.tune.run import prepare
 from conceptry.tune.space import Space
 from conceptry.tune.spec import load_spec
 from conceptry.utils.errors import UserError
-from tests.running import CONCEPTRY, OFFLINE, require
+from tests.running import OFFLINE, require
 from tests.tools.make_baseline_fixture import BASELINES
 from tests.tools.make_codebook_fixture import BOOKS
 from tests.tools.make_codebook_fixture import KEYS as CODEBOOK_KEYS
 from tests.tools.make_fixtures import FIXTURES, LENGTHENED, PLACE, RUNS, SMALL
 from tests.tune.searches import finish, planned, rows, write_search
+from tests.warm import with_warm_commands
 
 
 def unpacked(name, folder):
@@ -100,7 +100,7 @@ def test_a_search_finishes_its_last_trial_and_is_reported(stored):
     require("unshare", "ip", root=True)
     before, trials = rows(stored / "search"), sorted((stored / "search/trials").iterdir())
     (trials[1] / "metrics.json").unlink()
-    subprocess.run([OFFLINE, CONCEPTRY, "search", "search.yaml"], cwd=stored, check=True)
+    with_warm_commands(OFFLINE, "conceptry", "search", "search.yaml", cwd=stored)
     for then, now in zip(before, rows(stored / "search"), strict=True):
         assert (now["trial"], now["status"]) == (then["trial"], "completed")
         assert float(now["test_task_loss"]) == pytest.approx(float(then["test_task_loss"]), abs=1e-4)

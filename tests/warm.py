@@ -1,7 +1,7 @@
 """Real processes that spare Python's imports, which take ten times as long as a short run.
 
 Each is a fork of a server that has imported tests/tools/preload.py, and so are the ranks that it starts.
-A test about imports, or one that needs a GPU or a namespace, starts a new Python instead.
+A test about imports, or one that needs a GPU, starts a new Python instead.
 """
 
 import atexit
@@ -90,6 +90,11 @@ def python_on_ranks(count, *arguments):
     return python("-c", f"{launcher}\nraise SystemExit(run({command}, {count}))")
 
 
+def with_warm_commands(*command, **options):
+    """Runs any program, such as a shell in a namespace, whose `python` and `conceptry` are such forks."""
+    return python("-m", "tests.tools.warm_commands", *command, **options)
+
+
 def _run_python(command, environment, preexec_fn, cwd, outputs):
     import numpy as np
     import torch
@@ -110,7 +115,8 @@ def _run_python(command, environment, preexec_fn, cwd, outputs):
     multiprocessing.set_start_method(None, force=True)
     launch.subprocess = SimpleNamespace(Popen=Forked)
 
-    sys.orig_argv, words = command, [word for word in command[1:] if word != "-P"]
+    sys.orig_argv = command
+    words = ["-m" if word == "-Pm" else word for word in command[1:] if word != "-P"]
     sys.argv = words[words[0] == "-m" :]
     try:
         if words[0] == "-m":

@@ -1,10 +1,12 @@
 """What the server of tests/warm.py imports once for all of its forks."""
 
+import scipy.stats  # noqa: F401
 import timm  # noqa: F401
 import torch
 
 import conceptry.api
 import conceptry.trainer.cli.main
+import conceptry.trainer.report.page
 import conceptry.trainer.training.zero  # noqa: F401
 import tests.warm  # noqa: F401
 from conceptry.trainer.internals.deepspeed import import_deepspeed

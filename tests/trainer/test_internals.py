@@ -108,6 +108,11 @@ def test_zero_needs_neither_transformers_nor_a_compiler(zero_after_a_step, monke
     assert build_shm_op() is None
 
 
+def test_zero3_gives_torchs_linear_function_back(zero_after_a_step):
+    zero_after_a_step("zero3")
+    assert torch.nn.functional.linear is torch._C._nn.linear
+
+
 @pytest.mark.slow
 def test_zero_does_not_load_torchs_compiler(digits, tmp_path):
     keys = job("digits-cbm", digits, tmp_path, {"train.strategy": "zero2", "train.max_steps": 1})

@@ -2,15 +2,14 @@
 
 import json
 import shlex
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from conceptry.trainer.runs.folder import RunFolder
-from tests.running import CONCEPTRY, OFFLINE, ROOT, require
+from tests.running import OFFLINE, ROOT, require
 from tests.tune.searches import rows, starts, write_search
+from tests.warm import with_warm_commands
 
 pytestmark = pytest.mark.slow
 SEARCH = {
@@ -24,7 +23,7 @@ SEARCH = {
 SCRIPT = """
 RAY_AUTH_TOKEN=wrong {search} search.address=$CLUSTER 2> stranger; echo $? >> stranger
 {search} search.address=$CLUSTER search.resources.cpus=5 2> greedy; echo $? >> greedy
-{search} search.address=$CLUSTER 2> log
+{search} search.address=$CLUSTER 2> log || ! cat log
 """
 
 
@@ -33,9 +32,8 @@ def search(digits, tmp_path_factory):
     require("unshare", "ip", root=True)
     folder = tmp_path_factory.mktemp("joined")
     path = write_search(folder, digits, SEARCH, train={"epochs": 3}, backbone={"frozen": True})
-    script = SCRIPT.format(search=shlex.join([CONCEPTRY, "search", str(path)]))
-    result = subprocess.run([OFFLINE, sys.executable, ROOT / "tests/tools/with_ray.py", script], cwd=folder)
-    assert result.returncode == 0, (folder / "log").read_text()
+    script = SCRIPT.format(search=shlex.join(["conceptry", "search", str(path)]))
+    with_warm_commands(OFFLINE, "python", ROOT / "tests/tools/with_ray.py", script, cwd=folder)
     return SimpleNamespace(folder=folder, out=folder / "out", rows=rows(folder / "out"))
 
 

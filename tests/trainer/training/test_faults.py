@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
@@ -12,17 +11,8 @@ import pytest
 
 from conceptry.trainer.runs.checkpoints import checkpoint_paths, load_checkpoint
 from conceptry.trainer.runs.folder import RunFolder
-from tests.running import (
-    CONCEPTRY,
-    arguments,
-    assert_identical_runs,
-    conceptry,
-    job,
-    require,
-    run,
-    wait_until,
-)
-from tests.warm import started_python
+from tests.running import arguments, assert_identical_runs, conceptry, job, require, run, wait_until
+from tests.warm import started_python, with_warm_commands
 
 pytestmark = pytest.mark.slow
 # CONCEPTRY_TEST_KILLS=20 runs the long version.
@@ -139,11 +129,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(digits, tmp_path):
     room = sum(file.stat().st_size + 4096 for file in begun.path.rglob("*")) + 150_000
     (tmp_path / "disk").mkdir()
     script = 'mount -t tmpfs -o size=$0 tmpfs disk; cp -r run disk; "$@"; s=$?; cp -r disk/run full; exit $s'
-    command = ["unshare", "--mount", "bash", "-c", script, str(room), CONCEPTRY]
-    result = subprocess.run(
-        [*command, *words(digits, "disk/run", settings)], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 2, result.stderr
+    command = ["unshare", "--mount", "bash", "-c", script, room, "conceptry"]
+    result = with_warm_commands(*command, *words(digits, "disk/run", settings), cwd=tmp_path, status=2)
     assert "No space left on device" in result.stderr
     assert "Traceback" not in result.stderr
     left = sorted((tmp_path / "full/checkpoints").iterdir())
@@ -165,8 +152,7 @@ def test_a_disk_that_fills_between_checkpoints_gives_one_message(digits, tmp_pat
         wait $!
     """
     settings = {"train.epochs": 10_000, "train.checkpoint_every": 10**6, "train.log_every": 1}
-    command = ["unshare", "--mount", "bash", "-c", script, tmp_path, CONCEPTRY]
-    result = subprocess.run([*command, *words(digits, tmp_path, settings)], capture_output=True, text=True)
-    assert result.returncode == 2, result.stderr
+    command = ["unshare", "--mount", "bash", "-c", script, tmp_path, "conceptry"]
+    result = with_warm_commands(*command, *words(digits, tmp_path, settings), status=2)
     assert result.stderr.count("No space left on device") == 1
     assert "Traceback" not in result.stderr

@@ -1,6 +1,5 @@
 """Every launcher on one machine with every strategy. tests/slurm and tests/tune have sbatch's and Ray's."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 
 from conceptry.trainer.runs.folder import RunFolder
 from tests.running import OFFLINE, arguments, conceptry, job, require, run, training, weight_gap
+from tests.warm import with_warm_commands
 
 pytestmark = pytest.mark.slow
 TOOLS = Path(sys.executable).parent
@@ -39,9 +39,8 @@ def check(folder, alone, ranks, strategy):
 def test_a_launchers_ranks_train_the_same_weights_with_every_strategy(alone, digits, tmp_path, launcher):
     """The commands share a start, which costs more than their runs."""
     require("unshare", "ip", root=True)  # launchers open a port, and look up host names
-    rank = [sys.executable, *training(short_job(digits, tmp_path, strategy) for strategy in STRATEGIES)]
-    result = subprocess.run([OFFLINE, *LAUNCHERS[launcher], *rank], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    rank = ["python", *training(short_job(digits, tmp_path, strategy) for strategy in STRATEGIES)]
+    with_warm_commands(OFFLINE, *LAUNCHERS[launcher], *rank)
     for strategy in STRATEGIES:
         check(tmp_path / strategy, alone, 2, strategy)
 
