@@ -11,6 +11,7 @@ import pytest
 from conceptry.trainer.config.changes import FREE_KEYS
 from tests.running import OFFLINE, ROOT, blocks, require
 from tests.tools import config_reference
+from tests.trainer.report.making import assert_search_is_shown
 from tests.warm import with_warm_commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +40,7 @@ def test_the_readmes_commands(tmp_path):
     run_shell(tour, tmp_path, OFFLINE)
     assert list(tmp_path.glob("runs/search/best.yaml"))
     assert list(tmp_path.rglob("report.html"))
+    assert_search_is_shown(tmp_path / "runs/search")
 
 
 @pytest.mark.slow

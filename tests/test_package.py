@@ -126,6 +126,11 @@ def test_the_version(project):
     assert printed == f"conceptry {metadata.version('conceptry')}\n"
 
 
+def test_the_search_script_is_the_command(project):
+    printed = subprocess.check_output([sys.executable, ROOT / "tune/search.py", "--help"], cwd=project)
+    assert b"Search hyperparameters" in printed
+
+
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [

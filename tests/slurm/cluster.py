@@ -1,9 +1,9 @@
 """Runs a shell script on the login node of a real two-node cluster."""
 
 import os
-import subprocess
 
-from tests.running import CONCEPTRY, ROOT, WITH_SLURM, require
+from tests.running import ROOT, WITH_SLURM, require
+from tests.warm import with_warm_commands
 
 PRELUDE = """
 set -euo pipefail
@@ -14,18 +14,17 @@ await() { for _ in {1..6000}; do compgen -G "$1" > /dev/null && return; sleep 0.
 
 
 def on_cluster(script, folder, **variables):
+    """A job's Python is warm, unless the job is given another or exports no variable."""
     require("slurmctld", "munged", "ip", root=True)
-    # Without these the script has to find the environment from its own place.
     unset = ("VIRTUAL_ENV", "OMP_NUM_THREADS")
     environment = {key: value for key, value in os.environ.items() if key not in unset}
-    environment |= {"PATH": "/usr/bin:/bin", "TRAIN": str(ROOT / "slurm/train.sh"), "CONCEPTRY": CONCEPTRY}
-    if not CONCEPTRY.startswith(str(ROOT / ".venv")):
-        environment["CONCEPTRY_PYTHON"] = CONCEPTRY.removesuffix("conceptry") + "python"
-    environment |= variables
+    environment |= {"PATH": "/usr/bin:/bin", "TRAIN": str(ROOT / "slurm/train.sh"), "CONCEPTRY": "conceptry"}
     for name in ("conceptry", "trainer", "tune", "shards", "torch"):  # a job must import none of the user's
         (folder / f"{name}.py").write_text(f"raise SystemExit('imported {name}.py')")
-    command = [WITH_SLURM, "bash", "-c", PRELUDE + script]
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=550)
-    logs = "".join(path.read_text() for path in sorted(folder.glob("slurm-*.out")))
-    assert result.returncode == 0, result.stderr + logs
+    try:
+        with_warm_commands(
+            WITH_SLURM, "bash", "-c", PRELUDE + script, cwd=folder, env=environment | variables
+        )
+    finally:
+        print(logs := "".join(path.read_text() for path in sorted(folder.glob("slurm-*.out"))))
     return logs

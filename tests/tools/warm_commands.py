@@ -76,8 +76,9 @@ def main(command):
         write_commands(Path(folder))
         listener.bind(f"{folder}/socket")
         listener.listen()
-        variables = {"PATH": f"{folder}:{os.environ['PATH']}", "CONCEPTRY_PYTHON": f"{folder}/python"}
-        process = subprocess.Popen(command, env=os.environ | variables)
+        os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+        os.environ.setdefault("CONCEPTRY_PYTHON", f"{folder}/python")
+        process = subprocess.Popen(command)
         ended = os.pidfd_open(process.pid)
         while ended not in wait([ended, listener]):
             with listener.accept()[0] as client:

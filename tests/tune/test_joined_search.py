@@ -31,7 +31,8 @@ RAY_AUTH_TOKEN=wrong {search} search.address=$CLUSTER 2> stranger; echo $? >> st
 def search(digits, tmp_path_factory):
     require("unshare", "ip", root=True)
     folder = tmp_path_factory.mktemp("joined")
-    path = write_search(folder, digits, SEARCH, train={"epochs": 3}, backbone={"frozen": True})
+    train = {"epochs": 3, "tensorboard_extras": False}
+    path = write_search(folder, digits, SEARCH, train=train, backbone={"frozen": True})
     script = SCRIPT.format(search=shlex.join(["conceptry", "search", str(path)]))
     with_warm_commands(OFFLINE, "python", ROOT / "tests/tools/with_ray.py", script, cwd=folder)
     return SimpleNamespace(folder=folder, out=folder / "out", rows=rows(folder / "out"))

@@ -6,7 +6,6 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import torch
@@ -109,8 +108,8 @@ def test_loader_workers_and_threads_other_than_the_main_one_change_nothing(unbro
 
 @pytest.mark.slow
 def test_a_compiled_backbone_trains_to_the_same_weights(digits, tmp_path, monkeypatch):
-    # This traces both passes. Generating their C++ is torch's affair, and would take half a minute.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    # Probing the processor's vector instructions, and compiling their headers, would take most of the time.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     eager = short(digits, tmp_path / "eager", {"train.max_steps": 10})
     graphs_before = counters["stats"]["unique_graphs"]
     compiled = short(digits, tmp_path / "compiled", {"train.max_steps": 10, "train.compile": True})
