@@ -151,7 +151,16 @@ def examine(shards, folder, preset, overrides):
 if __name__ == "__main__":
     shards, folder, cases = sys.argv[1:]
     found = {}
-    patch("conceptry.trainer.models.scbm.SCBM.SEARCH_STEPS", 2).start()  # every operation is slow here
+    # Every operation is slow here, and a loop's later rounds use the same ones as its first.
+    for rounds, count in {
+        "models.scbm.SCBM.SEARCH_STEPS": 2,
+        "evaluation.fitting.STEPS": 2,
+        "evaluation.fitting.STEPS_BETWEEN_CHECKS": 1,
+        "evaluation.audit.LEAST_REPEATS": 1,
+        "evaluation.audit.MOST_REPEATS": 1,
+        "parts.dense_head.MOST_ITERATIONS": 3,
+    }.items():
+        patch(f"conceptry.trainer.{rounds}", count).start()
     for name, case in json.loads(cases).items():
         try:
             found[name] = examine(shards, f"{folder}/{name}", *case)

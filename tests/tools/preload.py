@@ -1,6 +1,5 @@
 """What the server of tests/warm.py imports once for all of its forks."""
 
-import scipy.stats  # noqa: F401
 import timm  # noqa: F401
 import torch
 

@@ -76,9 +76,8 @@ def image(worded, tmp_path_factory):
 
 @pytest.mark.parametrize("model", [*BUILT_IN, "cbm-bool", "eecbm-sealed"])
 def test_every_model_learns_them_and_corrects_them_as_one(worded, image, tmp_path, model):
-    test = run(f"digits-{model}", worded, tmp_path, {"train.epochs": 5, "train.monitor": "last"}).metrics()[
-        "test"
-    ]
+    keys = {"train.epochs": 5, "train.validate_every": 5, "train.monitor": "last"}
+    test = run(f"digits-{model}", worded, tmp_path, keys).metrics()["test"]
     assert test["concept_accuracy"] > test["baselines"]["concept_accuracy"] + 0.1
     loaded = conceptry.load(tmp_path)
     for settings in ({"third": "B", "size": "very high"}, {"third::b": 1, "size::low": 0}):

@@ -14,6 +14,8 @@ from conceptry.trainer.cli.bench import app
 def test_the_command_reports_one_step_of_each_loop(monkeypatch):
     """On a clock that counts operations, a loop that skips work, or a lap of the wrong length, shows."""
     monkeypatch.setitem(train._COMMON, "train.checkpoint_every", 4)
+    write = train._write_data
+    monkeypatch.setattr(train, "_write_data", lambda folder, _, image: write(folder, 256, image))
     with FlopCounterMode(display=False) as counter:
         monkeypatch.setattr(train, "time", SimpleNamespace(perf_counter=counter.get_total_flops))
         words = ["train", "--case", "cached-head", "--quick", "--device", "cpu", "--json"]

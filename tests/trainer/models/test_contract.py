@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from dataclasses import replace
 from typing import Literal, get_args, get_origin
 
 import pytest
@@ -10,10 +11,14 @@ import torch
 from conceptry.shards.format.manifest import FeatureInfo
 from conceptry.shards.format.source import Concept
 from conceptry.shards.loading.batch import Batch
+from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.writing.writer import write_shards
 from conceptry.trainer.config.changes import FREE_KEYS, flat
 from conceptry.trainer.config.loading import config_keys, load_config
 from conceptry.trainer.config.presets import model_names
 from conceptry.trainer.distributed.ranks import Ranks
+from conceptry.trainer.models.scbm import SCBM
 from conceptry.trainer.network.network import Network, NetworkConfig
 from conceptry.trainer.network.registry import BUILT_IN
 from conceptry.trainer.parts import dense_head
@@ -27,9 +32,11 @@ from conceptry.trainer.training.idle import refuse_idle_keys
 from conceptry.trainer.training.optimizer import Schedule
 from conceptry.trainer.training.setup import build_engine, build_network
 from conceptry.utils.errors import Interrupted, UserError
+from conceptry.utils.process import patched
 from tests.running import assert_identical_runs, job, run, run_on_ranks, weight_gap
 
-PRESETS = {model: (f"digits-{model}", {}) for model in model_names()}
+CHAIN = {"model.langevin.steps": 2}
+PRESETS = {model: (f"digits-{model}", CHAIN if "eecbm" in model else {}) for model in model_names()}
 VARIANTS = PRESETS | {
     "ecbm": ("digits-ecbm", {"model.inference_steps": 5}),
     "cbm-sequential": ("digits-cbm", {"model.mode": "sequential", "model.concept_epochs": 1}),
@@ -45,8 +52,8 @@ VARIANTS = PRESETS | {
     "crbm-decorrelation": ("digits-crbm", {"model.disentangler.name": "decorrelation"}),
     "crbm-dropout": ("digits-crbm", {"model.dropout": 0.1, "model.concept_scale": 10}),
     "crbm-club": ("digits-crbm", {"model.disentangler.name": "club"}),
-    "eecbm-iternorm": ("digits-eecbm", {"model.disentangler.name": "iternorm"}),
-    "eecbm-no-branch": ("digits-eecbm", {"model.probability_branch": False}),
+    "eecbm-iternorm": ("digits-eecbm", CHAIN | {"model.disentangler.name": "iternorm"}),
+    "eecbm-no-branch": ("digits-eecbm", CHAIN | {"model.probability_branch": False}),
 }
 ROWS, WIDTH, CLASSES = 24, 12, 3
 KINDS = {"binary": ("binary",) * 4, "mixed": ("binary", "graded", "continuous", "binary")}
@@ -123,6 +130,13 @@ class Inference(torch.nn.Module):
         encoding = self.network.encode(inputs)
         corrected = self.network.predict(encoding, Intervention(mask, values))
         return *encoding, *self.network.predict(encoding), *corrected
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_search():
+    """test_baselines.py checks where SCBM's search ends."""
+    with patched(SCBM, SEARCH_STEPS=3):
+        yield
 
 
 @pytest.fixture(params=VARIANTS)
@@ -316,7 +330,7 @@ def test_every_key_either_acts_or_is_refused(setting, monkeypatch):
     if variant.startswith("codebook"):  # the preset's is too slight to show after so few iterations
         keys |= {"model.head_penalty": 1}
     if variant.startswith("eecbm"):  # nothing to compile
-        keys |= {"model.langevin.backend": "reference", "model.langevin.steps": 3}
+        keys |= {"model.langevin.backend": "reference"}
 
     def outcome(change):
         """Whether the change is refused, and what training gives if it can run."""
@@ -356,12 +370,13 @@ def test_every_key_either_acts_or_is_refused(setting, monkeypatch):
 # Whole runs are slow, so of the variants only those with state or weights of their own kind take part.
 TRAINED = [*BUILT_IN, "codebook-class-branch", "eecbm-sealed", "crbm-club", "crbm-iternorm"]
 # Four steps an epoch, so five cross a validation.
-SHORT = {"train.batch_size": 256, "train.epochs": 2, "train.max_steps": 5, "train.monitor": "last"}
+SHORT = {"train.batch_size": 64, "train.epochs": 2, "train.max_steps": 5, "train.monitor": "last"}
 SHORT |= {"train.tensorboard_extras": False}
 STRATEGIES = {"ddp": {}, "zero3": {"train.strategy": "zero3", "train.zero.persistence_threshold": 0}}
 # test_global_batch.py takes every model's steps under DDP, but fits nothing beforehand and changes no stage.
+# test_ranks.py has EE-CBM and CLUB under ZeRO-3.
 ON_TWO_RANKS = [
-    *((variant, "zero3") for variant in TRAINED),
+    *((variant, "zero3") for variant in TRAINED if variant not in ("eecbm", "crbm-club")),
     *((variant, "ddp") for variant in ("codebook", "codebook-class-branch", "eecbm-sealed", "probcbm")),
 ]
 
@@ -369,6 +384,15 @@ ON_TWO_RANKS = [
 def short_job(variant, data, folder, extra=None):
     preset, overrides = VARIANTS[variant]
     return preset, data, folder, overrides | SHORT | (extra or {})
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    """A quarter of them."""
+    source, folder = read_digits(), tmp_path_factory.mktemp("data") / "digits"
+    write_shards(replace(source, samples=source.samples[::4]), folder, workers=1, progress=False)
+    assert len(ShardSet(folder).split("train")) // SHORT["train.batch_size"] == 4
+    return folder
 
 
 @pytest.fixture(scope="module")

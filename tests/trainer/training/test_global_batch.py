@@ -49,7 +49,6 @@ RESNETS = {
         "data.image_size": 16,
         "train.batch_size": 32,
         "backbone.batch_norm_group": 8,
-        "train.max_steps": 5,
     },
     "groups-span-ranks": SMALL_RESNET | {"train.batch_size": 50},
     "group-of-all-ranks": SMALL_RESNET | {"train.batch_size": 4},

@@ -50,6 +50,8 @@ CASES = {
     "sparse": ("digits-cbm", {"model.head_concepts": 2, "model.mode": "independent"}),
     "resnet": ("digits-cbm", {"backbone.name": "test_resnet", "train.optimizer": "sgd", "train.lr": 1e-5}),
 }
+# The manual's bound is for 20 steps. These cases are about a path through the code, which 10 take as well.
+BRIEF = ("frozen", "features", "worded", "sequential", "sparse")
 OFFLOAD = {"train.zero.offload_optimizer": True}
 LAYOUTS = {
     "ddp": {},
@@ -80,15 +82,15 @@ def runs(digits, worded, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     embed(str(digits), root / "shards", BackboneConfig(name="tiny"), Preprocessing(image_size=8))
 
-    def part(case, layout, folder, steps=20):
-        preset, overrides = CASES[case]
+    def part(case, layout, folder, steps=None):
+        (preset, overrides), steps = CASES[case], steps or (10 if case in BRIEF else 20)
         data = {"features": root / "shards", "worded": worded}.get(case, digits)
         return preset, data, root / folder, overrides | LAYOUTS[layout] | {"train.max_steps": steps}
 
     for case in CASES:
         run(*part(case, "ddp", case))
 
-    def jobs(prefix, pairs, steps=20):
+    def jobs(prefix, pairs, steps=None):
         return [job(*part(case, layout, f"{prefix}{case}-{layout}", steps)) for case, layout in pairs]
 
     run_on_ranks(1, jobs("moved-", MOVED, 7))
