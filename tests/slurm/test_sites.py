@@ -17,10 +17,10 @@ pytestmark = pytest.mark.slow
 SHORT = "digits-crbm train.max_steps=5 train.tensorboard_extras=false"
 
 
-def python_after(folder, line):
+def python_after(folder, line, python=sys.executable):
     """A Python for the job that first runs a line of shell."""
     path = folder / "python"
-    path.write_text(f'#!/bin/bash\n{line}\nexec {sys.executable} "$@"\n')
+    path.write_text(f'#!/bin/bash\n{line}\nexec {python} "$@"\n')
     path.chmod(0o755)
     return str(path)
 
@@ -51,7 +51,7 @@ def test_no_exported_variables_no_locks_and_loopback_host_names(digits, tmp_path
 
 def test_ranks_see_all_of_their_nodes_gpus(digits, tmp_path):
     python = python_after(
-        tmp_path, '[[ -z $SLURM_STEP_ID ]] || echo "$CUDA_VISIBLE_DEVICES" > gpus-$SLURM_PROCID'
+        tmp_path, '[[ -z $SLURM_STEP_ID ]] || echo "$CUDA_VISIBLE_DEVICES" > gpus-$SLURM_PROCID', "python"
     )
     flags = "--nodes=1 --ntasks-per-node=2 --gpus-per-task=1 --cpus-per-task=1"
     words = f"{SHORT} data.path={digits} train.strategy=zero2 train.device=cpu run.dir=run"

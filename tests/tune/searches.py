@@ -3,12 +3,15 @@
 import csv
 import json
 import re
+import subprocess
+import sys
 
 import yaml
 
 from conceptry.trainer.metrics.table import METRICS
 from conceptry.tune.run import prepare
 from conceptry.tune.spec import load_spec
+from tests.running import ROOT
 
 TRACE = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", "network"]
 LOOPBACK = {"127.0.0.1", "::1"}
@@ -54,8 +57,14 @@ def starts(folder, trial):
     return json.loads((folder / "trials" / trial / "run.json").read_text())["starts"]
 
 
+def run_traced(folder, *command):
+    """With warm commands. Their server starts under the trace, so that its forks are followed too."""
+    server = ["env", "-C", ROOT, sys.executable, "-m", "tests.tools.warm_commands"]
+    subprocess.run([*TRACE, *server, "env", "-C", folder, *command], cwd=folder, check=True)
+
+
 def network_calls(folder):
-    """(call, address, port) for each internet socket of a command that ran there under TRACE."""
+    """(call, address, port) for each internet socket of a command that was traced there."""
     pattern = r'(bind|connect)\(\d+, \{sa_family=AF_INET6?, \w+=htons\((\d+)\)[^"]*"([^"]+)"'
     found = re.findall(pattern, (folder / "network").read_text())
     return [(call, address.removeprefix("::ffff:"), int(port)) for call, port, address in found]

@@ -1,8 +1,6 @@
 """One real search that is killed and resumed serves all of these tests."""
 
 import json
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +10,8 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.training.run import train
 from tests.running import OFFLINE, ROOT, assert_identical_runs, require
-from tests.tune.searches import LOOPBACK, TRACE, network_calls, rows, starts, write_search
+from tests.tune.searches import LOOPBACK, network_calls, rows, run_traced, starts, write_search
+from tests.warm import with_warm_commands
 
 pytestmark = pytest.mark.slow
 SEARCH = {
@@ -41,18 +40,17 @@ for _ in {1..150}; do
   sleep 0.2
 done
 cp -a out killed
-TRACE "$@" > printed
-""".replace("TRACE", " ".join(TRACE))
+"$@" > printed
+"""
 
 
 @pytest.fixture(scope="module")
 def search(digits, tmp_path_factory):
     require("unshare", "ip", "strace", "pgrep", root=True)
     folder = tmp_path_factory.mktemp("killed")
-    path = write_search(folder, digits, SEARCH, train={"epochs": 2, "checkpoint_every": 30})
-    command = [OFFLINE, "bash", "-c", SCRIPT, "script", sys.executable, ROOT / "tune/search.py", path]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    keys = {"epochs": 2, "checkpoint_every": 30, "tensorboard_extras": False}
+    path = write_search(folder, digits, SEARCH, train=keys)
+    run_traced(folder, OFFLINE, "bash", "-c", SCRIPT, "script", "python", ROOT / "tune/search.py", path)
     return SimpleNamespace(folder=folder, out=folder / "out", rows=rows(folder / "out"))
 
 
@@ -101,7 +99,7 @@ def test_the_best_config_retrains_to_its_trials_metrics(search, retrained):
 
 def test_the_python_api_gives_the_trials_with_the_best_first(search):
     script = "import conceptry; print(*(row['run'] for row in conceptry.search('search.yaml')), sep='\\n')"
-    printed = subprocess.check_output([OFFLINE, sys.executable, "-Pc", script], cwd=search.folder, text=True)
+    printed = with_warm_commands(OFFLINE, "python", "-c", script, cwd=search.folder).stdout
     runs = printed.splitlines()[-len(search.rows) :]
     assert sorted(runs) == [str(search.out / "trials" / row["trial"]) for row in search.rows]
     best = json.loads((search.out / "search.json").read_text())["best"]

@@ -1,15 +1,17 @@
 """slurm/tune.sh on a real two-node SLURM cluster."""
 
 import subprocess
+import sys
 
 import pytest
 
 from conceptry.trainer.config.loading import load_config
 from conceptry.trainer.training.run import train
 from tests.running import ROOT, WITH_SLURM, require, weight_gap
-from tests.tune.searches import LOOPBACK, TRACE, network_calls, rows, starts, write_search
+from tests.tune.searches import LOOPBACK, network_calls, rows, run_traced, starts, write_search
 
 pytestmark = pytest.mark.slow
+BARE = {"tensorboard_extras": False}
 WAIT = """
 while [[ -n $(squeue -h) ]]; do sleep 0.5; done
 scontrol show job 1 > job
@@ -32,8 +34,7 @@ def _slurm():
 
 def submit(path, meanwhile="", flags=""):
     script = f'sbatch --nodes=2 {flags} --output=log "$@"\n{meanwhile}{WAIT}'
-    command = [WITH_SLURM, "bash", "-c", script, "script", ROOT / "slurm/tune.sh", path]
-    subprocess.run([*TRACE, *command], cwd=path.parent, check=True)
+    run_traced(path.parent, WITH_SLURM, "bash", "-c", script, "script", ROOT / "slurm/tune.sh", path)
     called = {address for call, address, _ in network_calls(path.parent) if call == "connect"}
     assert called - LOOPBACK == {"10.77.0.10", "10.77.0.11", "10.77.0.12"}, "only the cluster's own hosts"
     job, log = (path.with_name(name).read_text() for name in ("job", "log"))
@@ -42,10 +43,17 @@ def submit(path, meanwhile="", flags=""):
     return job, path.with_name("out")
 
 
+@pytest.mark.skipif(sys.prefix != str(ROOT / ".venv"), reason="the script looks for .venv")
+def test_the_script_finds_its_own_python(tmp_path):
+    script = 'sbatch --export=NONE --output=log "$0" --help; while [[ -n $(squeue -h) ]]; do sleep 0.2; done'
+    subprocess.run([WITH_SLURM, "bash", "-c", script, ROOT / "slurm/tune.sh"], cwd=tmp_path, check=True)
+    assert "Search hyperparameters" in (tmp_path / "log").read_text()
+
+
 def test_trials_run_on_both_nodes_and_go_on_after_a_requeue(digits, tmp_path):
     late = {name: {"train.epochs": 1, "train.strategy": name} for name in ("zero1", "zero2", "zero3")}
     search = {"variants": {"one": {}, "other": {"model.residual_size": 2}, **late}}
-    path = write_search(tmp_path, digits, search, train={"epochs": 30, "checkpoint_every": 40})
+    path = write_search(tmp_path, digits, search, train=BARE | {"epochs": 30, "checkpoint_every": 40})
     job, out = submit(path, WARN)
     assert "Restarts=1" in job
     assert [row["status"] for row in rows(out)] == ["completed"] * 5
@@ -59,7 +67,7 @@ def test_a_trial_on_two_nodes_matches_one_process(digits, tmp_path, monkeypatch)
     monkeypatch.setenv("WITH_SLURM_DEBIAN", "1")
     strategies = ["ddp", "zero3"]
     search = {"space": {"train.strategy": strategies}, "resources": {"workers": 2}}
-    _, out = submit(write_search(tmp_path, digits, search, train={"max_steps": 5}), flags="--gpus=4")
+    _, out = submit(write_search(tmp_path, digits, search, train=BARE | {"max_steps": 5}), flags="--gpus=4")
     assert "2 node(s), which have 2 CPU(s) and 4 GPU(s)" in (tmp_path / "log").read_text()
     alone = train(
         load_config(out / "best.yaml", {"train.strategy": "ddp", "run.dir": str(out / "retrained/alone")})
