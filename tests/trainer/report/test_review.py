@@ -1,5 +1,7 @@
 """Which cases a review takes, and in which order it asks."""
 
+import base64
+import io
 import json
 import re
 import shutil
@@ -11,6 +13,7 @@ import torch
 from PIL import Image
 from scipy.special import expit, logit
 
+import conceptry
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet
 from conceptry.trainer.parts.contract import Encoding
@@ -19,11 +22,16 @@ from conceptry.trainer.review import choice
 from conceptry.trainer.review.page import write_review
 from conceptry.utils.errors import UserError
 from tests.trainer.evaluation.constructed import linear, make_task
+from tests.trainer.report.cases import image_named
+from tests.trainer.report.making import short_run
+
+
+def cases_in(review):
+    return json.loads(re.search(r'id="review">(.*?)</script>', review.page.read_text("utf-8"))[1])["examples"]
 
 
 def names_in(review):
-    text = re.search(r'id="review">(.*?)</script>', review.page.read_text("utf-8"))[1]
-    return [example["name"] for example in json.loads(text)["examples"]]
+    return [case["name"] for case in cases_in(review)]
 
 
 def encoded(probabilities):
@@ -68,6 +76,22 @@ def test_it_takes_training_images_unless_told_otherwise(clinic, clinic_runs, tmp
     for split in (None, "test"):
         names = names_in(write_review(clinic_runs["codebook"], tmp_path, split=split, count=20))
         assert len(set(names) & set(ShardSet(clinic).split(split or "train").names)) == 20
+
+
+def test_cached_features_show_their_images_while_those_exist(clinic, tmp_path, caplog):
+    images = shutil.copytree(clinic, tmp_path / "images")
+    backbone = {"backbone.name": "tiny", "backbone.pretrained": False, "data.image_size": 8}
+    features = conceptry.embed(images, tmp_path / "features", backbone)
+    run = short_run("features-cbm", features, tmp_path / "run", {"train.epochs": 1}).path
+    cases = cases_in(write_review(run, tmp_path / "out", count=3))
+    for case in cases:
+        shown = Image.open(io.BytesIO(base64.b64decode(case["image"].partition(",")[2])))
+        assert shown.convert("RGB").tobytes() == image_named(clinic, case["name"]).tobytes()
+        assert case["maps"]
+    shutil.rmtree(images)
+    blind = cases_in(write_review(run, tmp_path / "out", count=3))
+    assert [(case["name"], case["image"]) for case in blind] == [(case["name"], None) for case in cases]
+    assert "The review has no pictures." in caplog.text
 
 
 def test_an_unreadable_or_repeated_file_is_no_case(clinic, clinic_runs, tmp_path):

@@ -148,7 +148,7 @@ function guesses(current, trueClass) {
     return row;
   });
   if (threshold === null) return rows;
-  return [...rows, element("p", "threshold", "The answer is ", breakable(classes[positive]), ` above ${brief(100 * threshold)}%.`)];
+  return [...rows, element("p", "decision", "The answer is ", breakable(classes[positive]), ` above ${brief(100 * threshold)}%.`)];
 }
 
 // Each control has a `node`, and shows a value by `show`. It tells `change` of a new one, or of undefined.
