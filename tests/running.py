@@ -41,7 +41,7 @@ def blocks(page, language):
 
 def documented_model():
     """The manual's my_models.py."""
-    (source,) = (block for block in blocks("docs/python.md", "python") if block.startswith("# my_models.py"))
+    source, _ = blocks("docs/own-model.md", "python")
     return source
 
 

@@ -53,10 +53,9 @@ def test_the_own_data_tutorial(tmp_path):
 
 @pytest.mark.slow
 def test_the_python_examples(tmp_path):
-    examples = blocks("docs/python.md", "python")
-    (module,) = (block for block in examples if block.startswith("# my_models.py"))
+    module, training = blocks("docs/own-model.md", "python")
     (tmp_path / "my_models.py").write_text(module)
-    (tmp_path / "examples.py").write_text("".join(block for block in examples if block != module))
+    (tmp_path / "examples.py").write_text("".join([*blocks("docs/python.md", "python"), training]))
     with (tmp_path / "examples.py").open("a") as script:
         script.write(
             'print("own model:", conceptry.load("runs/mine").predict("zero.png").concepts[0].name)\n'

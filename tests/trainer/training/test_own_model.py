@@ -20,10 +20,10 @@ from conceptry.trainer.network import plugins, registry
 from conceptry.trainer.network.trust import trusting_code
 from conceptry.trainer.runs.weights import MODEL_VERSION, read_tensors, save_model, write_tensors
 from conceptry.utils.errors import UserError
-from tests.running import blocks, run
+from tests.running import documented_model, run
 from tests.tune.searches import planned, write_search
 
-(MODEL,) = (block for block in blocks("docs/python.md", "python") if block.startswith("# my_models.py"))
+MODEL = documented_model()
 SOURCE = "import os\nos.environ['RAN'] = __file__\nimport my_layers\n" + MODEL
 UNTRUSTED, CHANGED = "no record that you trained", "has changed since"
 
