@@ -27,9 +27,10 @@ STORED_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _UNREAD_FORMATS = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _LARGE_FILE = 4 << 20
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
-# Its mark after the preamble; or, in a file without those, one of the tags that come first.
-_DICOM = re.compile(rb".{128}DICM|\x08\0[\0\x05\x08\x16]\0|\x02\0[\0\x01]\0", re.DOTALL)
-_DICOM_HEAD = 132
+# Its mark after the preamble, and a tag's group, since another format's pixels may spell the mark; or, in a
+# file without those, one of the tags that come first.
+_DICOM = re.compile(rb".{128}DICM[\0\x02\x08]\0|\x08\0[\0\x05\x08\x16]\0|\x02\0[\0\x01]\0", re.DOTALL)
+_DICOM_HEAD = 134
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

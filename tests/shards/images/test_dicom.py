@@ -70,6 +70,14 @@ def test_what_is_shown(case):
     assert_shows(load_image(dicom_bytes(**{"array": STORED} | tags)), brightness)
 
 
+def test_pixels_that_spell_its_mark_do_not_make_a_dicom_file():
+    gray, file = np.full((8, 8), 70, np.uint8), io.BytesIO()
+    gray[0, :4] = list(b"DICM")
+    np.save(file, gray)
+    assert file.getvalue()[128:132] == b"DICM"
+    assert np.array_equal(load_image(file.getvalue()), gray)
+
+
 @pytest.mark.parametrize(
     "syntax", [uid.JPEG2000Lossless, uid.JPEGLosslessSV1, uid.JPEGLSLossless, uid.RLELossless]
 )
