@@ -65,7 +65,8 @@ def picture(image: Image.Image, side: int, preprocessing: Preprocessing) -> dict
     if preprocessing.resize == "pad":
         box = Box((height - seen) // 2, (width - seen) // 2, seen, seen)
     colours = np.asarray(image)
-    image = image.convert("L") if (colours == colours[:, :, :1]).all() else image.copy()
+    # From the pixels alone: Pillow would save a file's comment too, which may name a patient.
+    image = Image.fromarray(colours[:, :, 0] if (colours == colours[:, :, :1]).all() else colours)
     image.thumbnail((side, side), Image.Resampling.LANCZOS)
     kind, data = "png", b""
     if image.width * image.height <= 4 * LOSSLESS_BYTES:

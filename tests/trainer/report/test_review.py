@@ -124,3 +124,14 @@ def test_a_mistake_is_named_and_nothing_is_written(clinic_runs, tmp_path, option
 def test_a_picture_is_whole_and_marks_the_models_crop():
     shown = picture(Image.new("RGB", (2000, 1000)), 1000, Preprocessing(resize="crop", crop_fraction=0.5))
     assert (shown["size"], shown["box"]) == ((1000, 500), [0.25, 0.375, 0.5, 0.25])
+
+
+@pytest.mark.parametrize("colour", ["gray", "red"])
+@pytest.mark.parametrize("side", [8, 600])  # shown as a PNG, and as a JPEG
+def test_a_picture_has_none_of_its_files_metadata(colour, side):
+    file, notes = io.BytesIO(), {"comment": b"patient 4711", "icc_profile": b"scanner 4711"}
+    Image.new("RGB", (side, side), colour).save(file, "JPEG", **notes)
+    image = Image.open(file).convert("RGB")
+    assert notes.items() <= image.info.items()
+    data = base64.b64decode(picture(image, side, Preprocessing())["image"].partition(",")[2])
+    assert not notes.keys() & Image.open(io.BytesIO(data)).info.keys()
