@@ -34,7 +34,10 @@ def commands_in(script):
             for place, word in enumerate(words if words[0] in LAUNCHERS else words[:1]):
                 if word in SCRIPTS or word.rpartition("/")[2] == "conceptry":
                     start = ["conceptry", SCRIPTS[word]] if word in SCRIPTS else ["conceptry"]
-                    yield [*start, *words[place + 1 :]]
+                    arguments = words[place + 1 :]
+                    if word == "slurm/train.sh" and (not arguments or "=" in arguments[0]):
+                        start.append("CONFIG")  # the script has a default
+                    yield [*start, *arguments]
                     break
 
 
@@ -59,8 +62,11 @@ def check_mention(words):
     name, arguments = _divided(words)
     if hasattr(COMMANDS[name], "commands") and arguments:
         assert arguments[0].startswith("--") or PLACEHOLDER.match(arguments[0]), f"{name} has no such command"
-    flags = {flag for option in COMMANDS[name].params for flag in (*option.opts, *option.secondary_opts)}
-    assert {word.partition("=")[0] for word in arguments if word.startswith("--")} <= {*flags, "--help"}
+    family = [command for other, command in COMMANDS.items() if f"{other} ".startswith(f"{name} ")]
+    options = [option for command in family for option in command.params]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    named = {word.partition("=")[0] for word in arguments if word.startswith("--")}
+    assert named <= {*flags, "--help"}, shlex.join(words)
     _check_keys(word.partition("=")[0] for word in arguments if re.match(r"[a-z]+\.[\w.]+=", word))
 
 

@@ -2,17 +2,21 @@
 
 import re
 import shlex
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from conceptry.shards.reader import ShardSet
+from conceptry.shards.sources.benchmarks.digits import read_digits
+from conceptry.shards.writing.writer import write_shards
 from conceptry.trainer.config.loading import load_config
 from conceptry.tune.space import Space
 from conceptry.tune.spec import load_spec
 from tests.command_lines import check_command, check_mention, commands_in
-from tests.running import ROOT, blocks
+from tests.running import ROOT, blocks, run
 from tests.shards.images.dicom_files import dicom_bytes
 from tests.shards.sources.benchmarks.test_nih import nih_tree
 from tests.shards.sources.benchmarks.test_oai import grade_folders
@@ -98,3 +102,19 @@ def test_the_guides_to_radiographs_and_reviews(tmp_path, monkeypatch):
     assert "new.png" in Path("review/review.html").read_text()
     assert ShardSet("data/knees-2").manifest.splits["train"].count == knees.splits["train"].count + 1
     assert Path("runs/knees-2/metrics.json").exists()
+
+
+@pytest.mark.slow
+def test_the_guides_that_go_on_from_the_demo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = read_digits()
+    write_shards(replace(source, samples=source.samples[::12]), Path("demo/shards"), workers=1)
+    run("digits-crbm", "demo/shards", "demo/runs/crbm-hsic", {"train.max_steps": 2})
+    for name in ("a", "b"):
+        shutil.copytree("demo/runs/crbm-hsic", f"runs/{name}")
+    for at, name in enumerate(["photo.png", "more-photos/3.png", "more-photos/7.png"]):
+        put(Path(name), picture(at, "PNG", "L"))
+    for page in ("audit", "deployment", "reports"):
+        run_commands(f"docs/{page}.md")
+    written = ["samples.csv", "predictions.csv", "maps", "exported-onnx/model.onnx", "comparison/report.html"]
+    assert [name for name in written if not Path(name).exists()] == []

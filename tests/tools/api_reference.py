@@ -35,7 +35,7 @@ GROUPS = {
     "Errors": ["UserError", "Diverged", "Interrupted"],
 }
 COLUMNS = {"Args:": "Argument", "Attributes:": "Attribute", "Raises:": "Raises"}
-WIDTH = 100
+WIDTH = 99
 
 
 def entries(docstring):
@@ -59,7 +59,8 @@ def markdown(docstring):
 def signature(function):
     """As the source has it, since the text of an evaluated annotation differs between versions of Python."""
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-    arguments = re.sub(r"^self(, )?", "", ast.unparse(definition.args)).replace("=", " = ")
+    arguments = re.sub(r"^self(, )?", "", ast.unparse(definition.args))
+    arguments = arguments.replace("=", " = ").replace("'", '"')  # ruff formats the manual's code too
     returns = f" -> {ast.unparse(definition.returns)}"
     if len(definition.name + arguments + returns) > WIDTH:
         lines = re.split(r", (?![^\[]*\])", arguments)
