@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +40,9 @@ def shown_commands(page):
 def run_commands(page):
     """As a shell would, but in this process."""
     for _, *words in shown_commands(page):
+        # These take seconds each, and the README's run in tests/test_docs.py.
+        if words[0] == "export" or (words[0] == "report" and "--out" not in words):
+            continue
         expanded = [path for word in words for path in (sorted(Path().glob(word)) if "*" in word else [word])]
         run_in_process(expanded + BRIEFLY * (words[0] == "train"))
 
@@ -110,11 +112,10 @@ def test_the_guides_that_go_on_from_the_demo(tmp_path, monkeypatch):
     source = read_digits()
     write_shards(replace(source, samples=source.samples[::12]), Path("demo/shards"), workers=1)
     run("digits-crbm", "demo/shards", "demo/runs/crbm-hsic", {"train.max_steps": 2})
-    for name in ("a", "b"):
-        shutil.copytree("demo/runs/crbm-hsic", f"runs/{name}")
     for at, name in enumerate(["photo.png", "more-photos/3.png", "more-photos/7.png"]):
         put(Path(name), picture(at, "PNG", "L"))
-    for page in ("audit", "deployment", "reports"):
-        run_commands(f"docs/{page}.md")
-    written = ["samples.csv", "predictions.csv", "maps", "exported-onnx/model.onnx", "comparison/report.html"]
-    assert [name for name in written if not Path(name).exists()] == []
+    run_commands("docs/audit.md")
+    assert Path("samples.csv").exists()
+    run_commands("docs/deployment.md")
+    assert len(Path("predictions.csv").read_text().splitlines()) == 3
+    assert len(list(Path("maps").rglob("*.png"))) == 3
