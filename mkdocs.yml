@@ -44,7 +44,7 @@ nav:
   - Reference:
       - commands.md
       - config.md
-      - api.md
+      - Python API: api.md
       - scores.md
       - models.md
       - results.md
