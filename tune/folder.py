@@ -229,14 +229,16 @@ class SearchFolder:
 
 
 def _with_default_goal(space: Space) -> Spec:
-    """As under `train.monitor=auto`. A search that began with the other default keeps it."""
-    spec, goal = space.spec, Goal("balanced_accuracy", "max")
+    """Under a chosen threshold, balanced accuracy replaces an accuracy that the user did not ask for, as it
+    does in `train.monitor=auto`. A search that began with plain accuracy keeps it."""
+    spec, plain, balanced = space.spec, Goal("task_accuracy", "max"), Goal("balanced_accuracy", "max")
+    goals = tuple(balanced if goal == plain else goal for goal in spec.objective.goals)
     begun = begun_record(spec.options.dir)
-    if spec.objective_given or (begun is not None and begun.get("objectives") != [asdict(goal)]):
+    if spec.objective_given or (begun is not None and begun.get("objectives") != list(map(asdict, goals))):
         return spec
     paths = {config.data.path for config in space.probes if isinstance(config.train.threshold, str)}
     if any(len(open_shards(path).manifest.classes) == 2 for path in paths):
-        return replace(spec, objective=replace(spec.objective, goals=(goal,)))
+        return replace(spec, objective=replace(spec.objective, goals=goals))
     return spec
 
 

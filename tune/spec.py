@@ -182,7 +182,7 @@ class Spec:
     axes: dict[str, Axis]
     preset: str | None  # the name of a shipped search
     variants: dict[str, dict[str, Any]]  # a search without variants has one, with no name and no keys
-    objective_given: bool = True  # otherwise its goal is the default
+    objective_given: bool = True  # by the user, and not by default or by a shipped search
 
     @property
     def halving(self) -> bool:
@@ -211,7 +211,7 @@ def load_spec(source: str | Path, overrides: Mapping[str, Any] | None = None) ->
     if path.parent != PRESETS and "search.trials" not in given:
         typed |= {key for key in stored if key.startswith("search.")}
     variants = _variants(names, _take(stored, _VARIANTS), _take(given, _VARIANTS))
-    objective_given = "search.objective" in stored | given
+    objective_given = "search.objective" in (given if path.parent == PRESETS else stored | given)
     options = _options(
         {"dir": f"runs/search-{path.stem}"} | _take(stored, "search.") | _take(given, "search.")
     )

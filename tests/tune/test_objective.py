@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conceptry.tune.objective import Objective
-from tests.tune.searches import planned, write_search
+from tests.tune.searches import finish, planned, write_search
 
 TWO_GOALS = ["max task_accuracy", "min val_random_concepts"]
 
@@ -49,3 +49,18 @@ def test_under_a_chosen_threshold_the_default_goal_is_balanced_accuracy(digits, 
     assert objective(screened, {"objective": "max task_accuracy"}) == "max task_accuracy"
     assert objective(screened, {}, **{"train.threshold": None}) == "max task_accuracy"
     assert objective(digits, {}) == "max task_accuracy"
+
+
+def test_a_shipped_search_follows_the_threshold_unless_it_began_with_plain_accuracy(screened, tmp_path):
+    def opened(name, **keys):
+        return planned("digits", {"data.path": str(screened), "search.dir": str(tmp_path / name), **keys})
+
+    for name, keys, goal in (
+        ("new", {}, "balanced_accuracy"),
+        ("begun", {"search.objective": TWO_GOALS}, "task_accuracy"),
+    ):
+        folder = opened(name, **keys)
+        finish(folder.trials[0], {"task_accuracy": 0.5})
+        folder.save()
+        for found in (folder, opened(name)):
+            assert str(found.spec.objective) == f"max {goal} and min random_concepts"
