@@ -73,22 +73,16 @@ def _run_trials(folder: SearchFolder, features: SharedFeatures) -> None:
     for group in folder.groups:
         features.substitute(folder.config(group, group.seeds[0]))
     write_results(folder, features)
-    log.info(
-        "Running up to %d trial(s) at a time on %d node(s), which have %d CPU(s) and %d GPU(s).",
-        *(
-            dispatcher.slots,
-            len(nodes),
-            *(sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")),
-        ),
-    )
+    cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+    message = "Running up to %d trial(s) at a time on %d node(s), which have %d CPU(s) and %d GPU(s)."
+    log.info(message, dispatcher.slots, len(nodes), cpus, gpus)
     with stop_on_signals() as stop, display.live():
         dispatcher.run(stop)
 
 
 def keeps_to_cpus(space: Space) -> bool:
-    return space.spec.options.resources.gpus == 0 or {config.train.device for config in space.probes} == {
-        "cpu"
-    }
+    all_on_cpus = all(config.train.device == "cpu" for config in space.probes)
+    return all_on_cpus or space.spec.options.resources.gpus == 0
 
 
 def _gpus(space: Space, nodes: Sequence[cluster.Node]) -> float:

@@ -94,9 +94,8 @@ def _auroc_noise(sizes: Array) -> float:
 
 def _class_shares(predicted: Array, label: Array) -> tuple[Array, Array]:
     classes = max(predicted.max(), label.max()) + 1
-    return np.bincount(predicted, minlength=classes) / len(label), np.bincount(
-        label, minlength=classes
-    ) / len(label)
+    answered, true = (np.bincount(labels, minlength=classes) / len(label) for labels in (predicted, label))
+    return answered, true
 
 
 def _answers_beat_chance(predictions: Predictions) -> bool:

@@ -61,12 +61,9 @@ class Alignment:
         if self.found is None or self.columns is None:
             return [], []
         found, used = self.found.tolist(), set(self.columns[self.found].tolist())
-        spare = (
-            concept.name for column, concept in enumerate(shards.manifest.concepts) if column not in used
-        )
-        return [attribute.name for attribute in task.attributes if not found[attribute.columns[0]]], list(
-            spare
-        )
+        lacking = [attribute.name for attribute in task.attributes if not found[attribute.columns[0]]]
+        theirs = shards.manifest.concepts
+        return lacking, [concept.name for column, concept in enumerate(theirs) if column not in used]
 
     def __call__(self, batch: Batch) -> Batch:
         if self.found is not None:  # for column -1, since the shards may have no concept at all

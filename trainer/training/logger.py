@@ -62,10 +62,9 @@ class TrainingLogger:
             if (value := scores[metric.name]) is not None:
                 self.writer.add_scalar(f"{split}/{metric.name}", value, step)
         self.validation = f"  {split} accuracy {scores['task_accuracy']:.3f}"
-        if scores["sensitivity"] is not None and scores["specificity"] is not None:
-            self.validation += "  sensitivity {sensitivity:.2f}  specificity {specificity:.2f}".format_map(
-                scores
-            )
+        sensitivity, specificity = scores["sensitivity"], scores["specificity"]
+        if sensitivity is not None and specificity is not None:
+            self.validation += f"  sensitivity {sensitivity:.2f}  specificity {specificity:.2f}"
 
     def close(self) -> None:
         if self.bar is not None:

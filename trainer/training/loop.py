@@ -252,7 +252,7 @@ class LossMeter:
 def after_validation(state: TrainerState, scores: Figures, setup: RunSetup) -> TrainerState:
     """Chooses the weights to keep. A tie goes to the later ones, but is no gain for early stopping.
 
-    `last` always keeps the latest weights, and early stopping then watches the accuracy.
+    `last` always keeps the latest weights, and early stopping then watches the metric of `auto`.
     """
     monitor, metric = setup.config.train.monitor, METRICS[setup.watched_metric]
     if (value := scores[metric.name]) is None:
