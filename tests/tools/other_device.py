@@ -98,6 +98,10 @@ class Literals(TorchFunctionMode):
             return torch.tensor(args[1], dtype=kwargs.get("dtype", args[0].dtype)).to(OTHER)
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == OTHER:
             return function(*args, **kwargs | {"device": "cpu"}).to(OTHER)
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], OnOther):
+            places = args[1] if isinstance(args[1], tuple) else (args[1],)
+            places = tuple(torch.tensor(at).to(OTHER) if isinstance(at, list) else at for at in places)
+            return function(args[0], places, *args[2:])
         return function(*args, **kwargs)
 
 
