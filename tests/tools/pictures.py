@@ -17,15 +17,14 @@ from conceptry.shards.sources.benchmarks.digits import STROKES, read_digits
 
 IMAGES = Path(__file__).resolve().parents[2] / "docs/images"
 INK, GREY, PALE, RED, GREEN, BLUE = "#1c2433", "#97a1b3", "#e9edf3", "#c0314a", "#14795a", "#2b6cd0"
+MISREAD = 985  # a 3 that is legible, and in which the model sees a closed loop
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 def save(png, name):
-    """With a palette, which makes the file a third of the size."""
+    """With a palette, which keeps the file small."""
     picture = Image.open(io.BytesIO(png)).convert("RGB")
-    picture.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
-        IMAGES / name, optimize=True
-    )
+    picture.quantize(dither=Image.Dither.NONE).save(IMAGES / name, optimize=True)
 
 
 def save_figure(figure, name):
@@ -50,17 +49,6 @@ def draw_digit(axes, sample, left, top, side):
     axes.imshow(sample.image, cmap="gray", extent=(left, left + side, top + side, top), aspect="auto")
 
 
-def mended_mistakes(model, samples):
-    """Each test digit that the model misreads, with a single correction that gives the right answer."""
-    for sample in samples:
-        if sample.split != "test" or (before := model.predict(sample.image)).label == str(sample.label):
-            continue
-        for reading, truth in zip(before.concepts, sample.concepts.tolist(), strict=True):
-            after = model.predict(sample.image, {reading.name: truth})
-            if round(reading.value) != truth and after.label == str(sample.label):
-                yield sample, before, after
-
-
 def draw_prediction(axes, left, heading, prediction, corrected, right):
     write(axes, left, 0.3, heading, weight="bold")
     for row, reading in enumerate(prediction.concepts):
@@ -77,10 +65,12 @@ def draw_prediction(axes, left, heading, prediction, corrected, right):
 
 
 def draw_idea(model, samples):
-    sample, before, after = max(
-        mended_mistakes(model, samples), key=lambda case: min(case[1].confidence, case[2].confidence)
-    )
-    (corrected,) = (reading.name for reading in after.concepts if reading.intervened)
+    sample, corrected = samples[MISREAD], "closed_loop"
+    before, after = model.predict(sample.image), model.predict(sample.image, {corrected: 0})
+    if sample.split != "test" or not before.label != after.label == str(sample.label):
+        sys.exit(
+            "MISREAD must be a test digit that the model misreads until it is corrected. Choose another."
+        )
     figure, axes = canvas(9.6, 2.9)
     write(axes, 0.2, 0.3, f"A handwritten {sample.label}", weight="bold")
     draw_digit(axes, sample, 0.2, 0.58, 1.55)
