@@ -122,4 +122,6 @@ class Network(nn.Module):
         if corrected is None:
             return start
         share = self.model.concepts.touched(corrected.to(self.device)).float().mean(-1, keepdim=True)
+        # Validation could correct only the cells that are known, and chose the second threshold with those.
+        share = (share / (self.config.task.known_share or 1)).clamp(max=1)
         return start + share * (start.new_tensor(self.config.corrected_offsets) - start)

@@ -55,7 +55,7 @@ _METRICS = {
     "sensitivity": "The share of positive samples that are called positive, at the model's threshold.",
     "specificity": "The share of negative samples that are called negative, at the model's threshold.",
     "threshold": "The probability above which the model calls a sample positive.",
-    "corrected_threshold": "The threshold that takes its place once a concept has been corrected.",
+    "corrected_threshold": "The threshold that takes its place once the concepts have been corrected.",
     "task_mae": "How many grades the predicted class lies from the true one, on average. Lower is better.",
     "task_kappa": "Agreement with the true grade beyond chance, with a miss weighted by its square. 0 is "
                   "chance, and 1 is perfect.",

@@ -164,3 +164,12 @@ def test_a_run_on_ordered_classes_can_be_chosen_by_kappa(tmp_path):
         metrics.mean_absolute_error(true, predicted, sample_weight=counts)
     )
     assert test["threshold"] is test["sensitivity"] is None
+
+
+def test_with_gaps_the_second_threshold_holds_once_as_many_concepts_are_set_as_were_known(trained):
+    network = trained.network()
+    count = len(network.config.task.concepts)
+    task = network.config.task.model_copy(update={"known_share": 2 / count})
+    network.config = network.config.model_copy(update={"task": task}).with_threshold(0.9, 0.1)
+    masks = torch.arange(count) < torch.tensor([[0], [1], [2], [count]])
+    assert network.thresholds(masks).tolist() == pytest.approx([0.9, 0.5, 0.1, 0.1], abs=1e-6)
