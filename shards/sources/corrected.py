@@ -22,6 +22,7 @@ from conceptry.shards.images.preparing import prepare_image
 from conceptry.shards.images.settings import Preprocessing
 from conceptry.shards.reader import ShardSet, Split
 from conceptry.shards.sources.files.layout import list_images
+from conceptry.shards.sources.migrations import UndigestedImages
 from conceptry.shards.sources.stored import StoredImage, derived
 from conceptry.shards.tables.corrections import (
     LABEL,
@@ -61,7 +62,7 @@ def read_corrected(
             problems.append(f"{rows[0].origin}: {str(error).removesuffix('.')}")
     concepts = attributes(manifest.concepts, exclusive_groups(manifest.concepts, [stored]))
     for at, rows in rows_of.items():
-        if at not in finder.seen and (problem := other_folder(rows)):
+        if at in finder.searched and (problem := other_folder(rows)):
             problems.append(problem)
         else:
             samples[at] = _corrected(samples[at], merged(rows, problems), concepts, problems)
@@ -69,7 +70,12 @@ def read_corrected(
         refuse(problems)
         raise UserError(f"{tables[0].path} sets no cell. Fill in its column 'value'.")
     _mention_changes(manifest, concepts, [(before[at], samples[at]) for at in rows_of if at < len(before)])
-    _mention_added(manifest, samples[len(before) :])
+    new = samples[len(before) :]
+    added = [sample for sample in new if sample.label is not None or not np.isnan(sample.concepts).all()]
+    if blank := len(new) - len(added):
+        log.warning("%d new image(s) are left out, since no value is known for them.", blank)
+    _mention_added(manifest, added)
+    samples[len(before) :] = added
     return derived(
         manifest, Source(manifest.source, manifest.concepts, manifest.classes, samples, {}, problems)
     )
@@ -94,7 +100,7 @@ def _stored_samples(shards: ShardSet, stored: Split) -> Iterator[Sample]:
 
 
 class _Finder:
-    """Knows a corrected image by its pixels where its file is at hand, and otherwise by its name.
+    """Knows a corrected image by its pixels where its file is at hand, and otherwise by its whole name or id.
 
     So a new `1.png` does not correct a stored `1.png`, and a copy of a test image does not join training.
     """
@@ -104,20 +110,27 @@ class _Finder:
         self._names = SampleNames(stored.names)
         self._digests: list[int] = stored.records["digest"].tolist()  # 0 where none is stored
         self._taken = set(stored.names)
-        self.seen: set[int] = set()  # the samples that were known by their pixels
+        self._undigested = UndigestedImages(stored)
+        features = shards.manifest.features
+        self._knows_pixels = self._undigested.comparable and not (features and features.own)
+        self.searched: set[int] = set()  # the samples whose files were not where the corrections say
 
     def place(self, cell: str, samples: list[Sample]) -> int:
         """Its position among `samples`, to which a new image is added."""
-        matches, features = self._names.matches(cell), self._shards.manifest.features
-        if file := None if features and features.own else self._file(cell):
+        matches = self._names.matches(cell)
+        if self._knows_pixels and (file := (written := self._file(cell)) or self._search(cell)):
             payload = self._encoded(file)
-            same = [at for at in matches if self._digests[at] in (0, payload.digest)]
-            matches = same or [at for at, digest in enumerate(self._digests) if digest == payload.digest]
+            copies = [at for at, digest in enumerate(self._digests) if digest == payload.digest]
+            copies += self._undigested.copies_of(payload)
+            matches = [at for at in matches if at in copies] or copies
             if not matches:
                 samples.append(self._new_sample(cell, file, payload))
                 self._digests.append(payload.digest)
                 matches = [len(samples) - 1]
-            self.seen.update(matches)
+            if not written:
+                self.searched.update(matches)
+        elif len(matches) == 1 and self._names.only_by_ending(cell):
+            raise self._unconfirmed(cell, samples[matches[0]].name)
         if len(matches) > 1:
             first, second = (samples[at].name for at in matches[:2])
             raise UserError(f"'{cell}' fits both '{first}' and '{second}'; write the one that you mean")
@@ -125,6 +138,13 @@ class _Finder:
             where = f"is not under {self._images}" if self._images else "needs --images if it is new"
             raise UserError(f"'{cell}' names no sample, as '{samples[0].name}' does, and {where}")
         return matches[0]
+
+    def _unconfirmed(self, cell: str, name: str) -> UserError:
+        remedy = "pass --images and a folder that holds it" if self._knows_pixels else "remove its rows"
+        return UserError(
+            f"'{cell}' ends as the sample '{name}' does, but no pixels show that it is the same image; "
+            f"write '{name}' if it is, and otherwise {remedy}"
+        )
 
     def _file(self, cell: str) -> Path | None:
         path, exact = unguarded(cell).replace("\\", "/"), self._names.exactly(cell)
@@ -135,6 +155,12 @@ class _Finder:
         for folder in Path(), self._beside:  # `review` names a new image as it was typed
             if os.path.isfile(folder / path):  # noqa: PTH113
                 return folder / path
+        return None
+
+    def _search(self, cell: str) -> Path | None:
+        """Under `images`, by the end of its path."""
+        if self._names.exactly(cell):
+            return None
         files, names = self._listing
         if len(found := names.matches(cell)) > 1:
             raise UserError(f"'{cell}' fits both {files[found[0]]} and {files[found[1]]}; add its folder")

@@ -1,7 +1,9 @@
 """Reads `corrections.csv`: a row `image,concept,value` for each cell that a person set. Needs no torch."""
 
+import filecmp
 import logging
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -60,6 +62,7 @@ class Corrections:
 
     def of(self, names: Iterable[str]) -> tuple[dict[int, Corrected], dict[str, Corrected]]:
         """Those of the named images, by position; and those of any other image, by its name in the file."""
+        names = list(names)
         index, problems = SampleNames(names), list[str]()
         found: dict[int, list[Correction]] = defaultdict(list)
         others = {}
@@ -68,12 +71,24 @@ class Corrections:
                 others[unguarded(cell)] = merged(rows, problems)
             elif len(matches) > 1 and not index.exactly(cell):
                 problems.append(f"{rows[0].origin}: '{cell}' fits {len(matches)} images; add its folder")
+            elif index.only_by_ending(cell) and not _is_file_of(cell, name := names[matches[0]]):
+                problems.append(
+                    f"{rows[0].origin}: '{cell}' ends as '{name}' does, but may be another image; write "
+                    f"'{name}' if it is that one, and otherwise remove its rows"
+                )
             for position in matches:
                 found[position] += rows
-        problems += filter(None, map(other_folder, found.values()))
         by_position = {position: merged(rows, problems) for position, rows in found.items()}
         refuse(problems)
         return by_position, others
+
+
+def _is_file_of(cell: str, name: str) -> bool:
+    """By the contents if both are at hand. Otherwise every folder in `cell` must be one of the image's."""
+    written = unguarded(cell).replace("\\", "/")
+    if os.path.isfile(written) and os.path.isfile(name):  # noqa: PTH113 (Path's may raise)
+        return filecmp.cmp(written, name, shallow=False)
+    return endings(written)[0] in endings(str(Path(name).absolute()))
 
 
 def read_corrections(

@@ -15,16 +15,25 @@ class SampleNames:
         self._exact: dict[str, list[int]] = defaultdict(list)
         self._whole: dict[str, list[int]] = defaultdict(list)
         self._by_end: dict[str | int, list[int]] = defaultdict(list)
+        self._endings: set[str] = set()
         for at, name in enumerate(names):
             ends = endings(name)
             stem = PurePosixPath(ends[-1]).stem
             self._exact[tidy(name)].append(at)
             self._whole[ends[0]].append(at)
+            self._endings.update(ends)
             for end in {*ends, stem, stem if (number := id_number(stem)) is None else number}:
                 self._by_end[end].append(at)
 
     def exactly(self, cell: str) -> list[int]:
         return self._exact.get(cell) or self._exact.get(unguarded(cell), [])
+
+    def only_by_ending(self, cell: str) -> bool:
+        """Whether it fits a name that has more or fewer folders, and so may mean another image."""
+        whole, *shorter = endings(unguarded(cell))
+        if self.exactly(cell) or whole in self._whole:
+            return False
+        return whole in self._endings or any(end in self._whole for end in shorter)
 
     def matches(self, cell: str) -> list[int]:
         """The positions of those that fit best."""

@@ -11,6 +11,11 @@ from conceptry.utils.errors import UserError
 
 # The hyphen in `grade-1` is no minus sign.
 _NUMBERED = re.compile(r"(?P<before>.*?)(?P<number>(?:(?<!\w)-)?\d*[.,]?\d+)(?P<after>.*)")
+# Any other word after a number could be a unit, in some language: 2 weeks are less than 1 month.
+_GRADE_WORDS = re.compile(
+    r"[\W_]*(no|none|absent|normal|healthy|doubtful|minimal|slight|mild|moderate|marked|severe|very"
+    r"|proliferative|low|medium|intermediate|high)(?![^\W_]).*"
+)
 
 
 def in_evident_order(classes: Sequence[str]) -> list[str]:
@@ -18,9 +23,10 @@ def in_evident_order(classes: Sequence[str]) -> list[str]:
     parts = [found for name in classes if (found := _NUMBERED.fullmatch(name.casefold().replace("−", "-")))]
     numbers = [float(part["number"].replace(",", ".")) for part in parts]
     if len(set(numbers)) == len(classes) and len({part["before"] for part in parts}) <= 1:
-        units = {re.sub(r"[\W\d_]", "", part["after"]) for part in parts}  # 2 weeks are less than 1 month
+        units = {re.sub(r"[\d\s_.,+\u2013-]", "", part["after"]) for part in parts}
+        graded = all(_GRADE_WORDS.fullmatch(part["after"]) for part in parts)
         counted = sorted(numbers) in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
-        if len(units) <= 1 or counted:
+        if len(units) <= 1 or (counted and graded):
             return [name for _, name in sorted(zip(numbers, classes, strict=True))]
     listed = shlex.quote(",".join(f'"{name}"' if "," in name else name for name in classes[:30]))
     raise UserError(

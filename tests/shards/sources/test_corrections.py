@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from conceptry.shards.format.source import Concept, Sample, Source
+from conceptry.shards.images.encoding import encode_image
 from conceptry.shards.reader import ShardSet
 from conceptry.shards.sources.relabel import read_relabelled
 from conceptry.shards.tables.corrections import read_corrections
 from conceptry.shards.tables.options import TableOptions
+from conceptry.shards.writing.encoded import EncodedSource
 from conceptry.utils.errors import UserError
 from tests.shards.data import write
 from tests.shards.sources.trees import picture, put
@@ -66,11 +68,22 @@ def test_any_saving_reads_alike(tmp_path, name):
     assert read(SAVED[name](tmp_path / name)) == (EXPECTED, [])
 
 
-def test_paths_may_be_longer_on_either_side_and_other_images_are_told_apart(tmp_path):
+def test_paths_may_be_longer_on_either_side_and_other_images_are_told_apart(tmp_path, monkeypatch):
+    monkeypatch.chdir(put(tmp_path / "x/2.jpg", picture(2)).parent)
     path = save_csv(
         tmp_path / "c.csv", [HEADER, *([name, "size", 1] for name in ("x/2.jpg", "9.jpg", "4.jpg"))]
     )
     assert read(path, ["2.jpg", "/home/y/9.jpg"]) == ({0: ({2: 1}, None), 1: ({2: 1}, None)}, ["4.jpg"])
+
+
+def test_a_file_under_the_written_name_must_be_the_same_image(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, number in {"2.jpg": 2, "copy/2.jpg": 2, "other/2.jpg": 3}.items():
+        put(tmp_path / name, picture(number))
+    path = save_csv(tmp_path / "c.csv", [HEADER, ["2.jpg", "size", 1]])
+    assert read(path, ["copy/2.jpg"]) == ({0: ({2: 1}, None)}, [])
+    with pytest.raises(UserError, match="may be another image"):
+        read(path, ["other/2.jpg"])
 
 
 def test_only_the_word_unknown_erases(tmp_path, caplog):
@@ -96,7 +109,7 @@ def test_only_the_word_unknown_erases(tmp_path, caplog):
         ([["2.jpg", "shape", "flat"]], "no value of 'shape'"),
         ([["1.jpg", "size", "1"]], "fits 2 images"),
         ([["2.jpg", "size", "1"], ["2.JPG", "size", "2"]], "row 3: .*row 2 gives this cell another value"),
-        ([["x/2.jpg", "size", "1"], ["y/2.jpg", "=grade", "2"]], "fit the same image"),
+        ([["new/2.jpg", "size", "1"]], "may be another image; write '2.jpg' if it is that one"),
     ],
 )
 def test_a_wrong_or_ambiguous_row_is_named(tmp_path, rows, message):
@@ -177,6 +190,67 @@ def test_new_images_join_training_and_are_known_by_their_pixels(
     assert found == expected
     assert after.split("train").records["width"].max() == 11
     assert "1 new image(s) join the training split" in caplog.text
+
+
+@pytest.mark.parametrize(("cell", "stored"), [("new/2.jpg", "2.jpg"), ("2.jpg", "train/2.jpg")])
+def test_an_ending_alone_corrects_no_sample(tmp_path, cell, stored):
+    sample = Sample(stored, picture(2), 0, np.zeros(1, np.float32), "train")
+    shards = write(Source("table", CONCEPTS[:1], CLASSES, [sample]), tmp_path / "shards")
+
+    def relabelled(name, images=None):
+        table = save_csv(tmp_path / "c.csv", [HEADER, [name, "Wet Skin", "1"]])
+        source = read_relabelled(shards, [table], TableOptions(), images)
+        return {sample.name: sample.concepts[0] for sample in source.samples}
+
+    with pytest.raises(UserError, match=f"write '{stored}' if it is, and otherwise pass --images"):
+        relabelled(cell)
+    assert relabelled(stored) == {stored: 1}
+    assert relabelled(cell, put(tmp_path / "same/2.jpg", picture(2)).parent) == {stored: 1}
+    assert relabelled(cell, put(tmp_path / "other/2.jpg", picture(50)).parent) == {stored: 0, cell: 1}
+
+
+def test_two_folders_are_not_taken_for_one(shards, tmp_path):
+    put(tmp_path / "y/9.jpg", picture(50))
+    table = save_csv(tmp_path / "c.csv", [HEADER, ["x/9.jpg", "size", "1"], ["y/9.jpg", "=grade", "2"]])
+    source = read_relabelled(shards, [table], TableOptions(), tmp_path / "y")
+    assert "fit the same image" in source.problems[0]
+    assert len(source.samples) == len(NAMES)
+
+
+def test_a_new_image_with_nothing_set_is_left_out(shards, tmp_path, capsys):
+    for number in range(3):
+        put(tmp_path / f"new/n{number}.jpg", picture(50 + number))
+    rows = [["n0", "size", "1"], ["n0", "size", "2"], ["n1", "size", "?"], ["n2", "size", "0"]]
+    table = save_csv(tmp_path / "c.csv", [HEADER, *rows])
+    options = "--images", tmp_path / "new", "--skip-bad", "--out", tmp_path / "out"
+    run_in_process(["relabel", shards.location, table, *options])
+    assert cells(ShardSet(tmp_path / "out")).keys() == {*NAMES, "n2.jpg"}
+    assert "2 new image(s) are left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("max_side", [None, 8])
+@pytest.mark.parametrize("form", ["JPEG", "PNG"])
+def test_images_that_have_no_digests_are_known_by_their_pixels(tmp_path, max_side, form):
+    def undigested(number):
+        return lambda: encode_image(picture(number, form), max_side)[0]._replace(digest=0)
+
+    samples = [
+        Sample(f"{at}.img", undigested(at), 0, np.zeros(1, np.float32), split)
+        for at, split in enumerate(["train", "test"])
+    ]
+    source = EncodedSource("table", CONCEPTS[:1], CLASSES, samples)
+    shards = write(source, tmp_path / "shards", max_side=max_side)
+    assert not shards.everything().records["digest"].any()
+    put(tmp_path / "new/0.img", picture(50, form))  # under the name of another
+    put(tmp_path / "new/copy.img", picture(1, form))  # of the test image
+    rows = [["new/0.img", "Wet Skin", "1"], ["new/copy.img", "Wet Skin", "1"]]
+    table = save_csv(tmp_path / "c.csv", [HEADER, *rows])
+    after = read_relabelled(shards, [table], TableOptions(), tmp_path / "new").samples
+    assert {sample.name: (sample.split, sample.concepts[0]) for sample in after} == {
+        "0.img": ("train", 0),
+        "1.img": ("test", 1),
+        "new/0.img": ("train", 1),
+    }
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,9 @@ def test_earlier_knees_have_ordered_classes(tmp_path):
         ["grade-1", "grade-2", "grade-10"],
         ["KL 0-1", "KL 2", "KL 4"],
         ["0_none", "1_mild", "2_severe"],
+        ["0 No DR", "1 (mild)", "2 - very severe"],
+        ["KL 0-1", "KL 2"],
+        ["2 weeks", "10 weeks"],
     ],
 )
 def test_numbers_show_the_order(classes):
@@ -92,7 +95,11 @@ def test_numbers_show_the_order(classes):
 
 @pytest.mark.parametrize(
     "classes",
-    [["mild", "none"], ["1a", "1b", "2"], ["1 month", "6 weeks"], ["<10", "20", ">30"], ["0", "1", "x"]],
+    [
+        *(["mild", "none"], ["1a", "1b", "2"], ["<10", "20", ">30"], ["0", "1", "x"]),
+        *(["1 month", "6 weeks"], ["1 month", "2 weeks"], ["0_none", "1_Monat", "2_Wochen"]),
+        *(["1 cm", "2"], ["1'", '2"'], ["1%", "5‰"], ["1 normal", "2 nodes"]),
+    ],
 )
 def test_other_names_are_asked_about(classes):
     with pytest.raises(UserError, match="--class-order"):
