@@ -11,6 +11,7 @@ from conceptry.utils.errors import UserError
 
 # The hyphen in `grade-1` is no minus sign.
 _NUMBERED = re.compile(r"(?P<before>.*?)(?P<number>(?:(?<!\w)-)?\d*[.,]?\d+)(?P<after>.*)")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # 1,000 may be more than 500, or less
 # Any other word after a number could be a unit, in some language: 2 weeks are less than 1 month.
 _GRADE_WORDS = re.compile(
     r"[\W_]*(no|none|absent|normal|healthy|doubtful|minimal|slight|mild|moderate|marked|severe|very"
@@ -26,8 +27,12 @@ def in_evident_order(classes: Sequence[str]) -> list[str]:
         units = {re.sub(r"[\d\s_.,+\u2013-]", "", part["after"]) for part in parts}
         graded = all(_GRADE_WORDS.fullmatch(part["after"]) for part in parts)
         counted = sorted(numbers) in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
-        if len(units) <= 1 or (counted and graded):
-            return [name for _, name in sorted(zip(numbers, classes, strict=True))]
+        ordered = sorted(zip(numbers, classes, parts, strict=True))
+        as_thousands = [
+            number * (1000 if _THOUSANDS.fullmatch(part["number"]) else 1) for number, _, part in ordered
+        ]
+        if (len(units) <= 1 or (counted and graded)) and as_thousands == sorted(as_thousands):
+            return [name for _, name, _ in ordered]
     listed = shlex.quote(",".join(f'"{name}"' if "," in name else name for name in classes[:30]))
     raise UserError(
         "The classes are to be ordered, but their names do not show which is the lowest. Put them in order, "

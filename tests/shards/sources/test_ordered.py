@@ -87,6 +87,7 @@ def test_earlier_knees_have_ordered_classes(tmp_path):
         ["0 No DR", "1 (mild)", "2 - very severe"],
         ["KL 0-1", "KL 2"],
         ["2 weeks", "10 weeks"],
+        ["0.125", "0.5", "1.125"],
     ],
 )
 def test_numbers_show_the_order(classes):
@@ -98,7 +99,7 @@ def test_numbers_show_the_order(classes):
     [
         *(["mild", "none"], ["1a", "1b", "2"], ["<10", "20", ">30"], ["0", "1", "x"]),
         *(["1 month", "6 weeks"], ["1 month", "2 weeks"], ["0_none", "1_Monat", "2_Wochen"]),
-        *(["1 cm", "2"], ["1'", '2"'], ["1%", "5‰"], ["1 normal", "2 nodes"]),
+        *(["1 cm", "2"], ["1'", '2"'], ["1%", "5‰"], ["1 normal", "2 nodes"], ["500 mg", "1,000 mg"]),
     ],
 )
 def test_other_names_are_asked_about(classes):
