@@ -13,6 +13,9 @@ CHANGED = {
     "*": {"train.threshold": "auto", "train.positive_class": None},
     "*-eecbm": {"model.gate": "grades", "model.intervention_rate": 0.5},
     "*-eecbm-sealed": {"model.gate": "thresholds"},
+    "celeba-cbm": {"train.head_lr": 1},
+    "celeba-scbm": {"train.head_lr": 3},
+    "celeba-intcem": {"train.head_lr": 0.3},
     "chexpert-*": {"data.resize": "squash", "data.crop_fraction": None},
 }
 # Defaults that now depend on the data: each key's former value, and its present one.

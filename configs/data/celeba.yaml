@@ -21,9 +21,15 @@ train:
   clip_norm: 10
 
 models:
-  cbm, crbm, scbm, codebook:
+  cbm-bool, cbm-fuzzy, crbm, codebook:
     train.head_lr: 0.1
+  # With 176 classes from six concepts, a head needs large weights, which SGD reaches only at these rates.
+  cbm:
+    train.head_lr: 1
+  scbm:
+    train.head_lr: 3
   intcem:
+    train.head_lr: 0.3
     train.clip_norm: 10
   codebook:
     model.lambda_c: 3  # a backbone that is fine-tuned gains from more than the default
@@ -54,3 +60,8 @@ variants:
       clip_norm: null
       monitor: task_loss
       patience: 15
+
+tuned:
+  cbm: Its head's rate was chosen among three, on frozen features.
+  scbm: Its head's rate was chosen among two, on frozen features.
+  intcem: Its head's rate was chosen among three, on frozen features.

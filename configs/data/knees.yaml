@@ -1,5 +1,5 @@
-# A knee's grade lies in small details at the joint's edges, so nothing is cropped. On a GPU, raise
-# data.image_size to 224 and train.epochs to 15.
+# A knee's grade lies in small details at the joint's edges, so nothing is cropped. The size and the epochs
+# suit two cores, and the rates are not tuned. On a GPU, raise data.image_size to 224 and train.epochs to 15.
 description: Cropped knee radiographs, as `shard oai` reads them from grade folders. Fine-tunes MobileNetV3 at 128 pixels.
 data:
   path: data/knees
