@@ -49,26 +49,28 @@ def predict_split(network: Network, encoded: EncodedSplit, reference: Reference)
     task, model, device, count = network.config.task, network.model, network.device, len(encoded)
     log_probabilities = allocate((len(task.classes), count))
     values, ranking = allocate(encoded.concept_logits.shape), allocate(encoded.concept_logits.shape)
-    unswapped, space, in_book, decided = torch.arange(count), model.concepts, [], []
+    unswapped, space, in_book = torch.arange(count), model.concepts, []
+    unchanged = np.empty(count, np.int64)
     with evaluating(network):
         for rows, logits in _label_logits(network, encoded, unswapped, unswapped):
             log_probabilities[:, rows] = logits.log_softmax(1).T
-            decided.append(network.decide(logits).numpy())
+            unchanged[rows] = network.decide(logits).numpy()
             marginals = model.marginal_logits(encoded.concept_logits[rows].to(device))
             values[rows], ranking[rows] = space.values(marginals), space.comparable(marginals)
             known = encoded.known[rows].to(device)
             if (listed := model.in_book(encoded.concepts[rows].to(device), known)) is not None:
                 in_book.append(listed.to(torch.int8).where(known.any(1), NO_ANSWER).cpu().numpy())
-        unchanged, pool = np.concatenate(decided), pool_of(encoded.label)
+        pool = pool_of(encoded.label)
         offsets = levelling_offsets(log_probabilities, encoded.label, unchanged, pool)
 
         def answers(concepts_of: Tensor, side_of: Tensor, *, corrected: bool = False) -> _Answers:
-            parts = []
+            # Filled in place: small results that lay between the chunks would keep their memory from reuse.
+            said, shifted, odds = torch.empty_like(unswapped), torch.empty_like(unswapped), torch.empty(count)
             for rows, logits in _label_logits(network, encoded, concepts_of, side_of, corrected=corrected):
-                said = network.decide(logits, encoded.known[rows] if corrected else None)
-                shifted = said if offsets is None else (logits + offsets).argmax(1)
-                parts.append((said, shifted, logits[:, -1] - logits[:, 0]))
-            return _Answers(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
+                said[rows] = network.decide(logits, encoded.known[rows] if corrected else None)
+                shifted[rows] = said[rows] if offsets is None else (logits + offsets).argmax(1)
+                odds[rows] = logits[:, -1] - logits[:, 0]
+            return _Answers(said.numpy(), shifted.numpy(), odds.numpy())
 
         predicted = {"task_accuracy": unchanged}
         levelled = alone = corrected = (
