@@ -7,7 +7,6 @@ import ast
 import hashlib
 import inspect
 import os
-import site
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -60,7 +59,7 @@ def read_plug_in(source: str, root: Path) -> PlugIn | None:
             continue
         files[name] = _read(root / name)
         for module in _imports(files[name], package=".".join(Path(name).parent.parts)):
-            if (found := list(_files_of(module, root))) and _is_neighbour(module, source, root):
+            if (found := list(_files_of(module, root))) and _is_neighbour(module, source):
                 wanted += found
     return PlugIn(source, root, files)
 
@@ -130,15 +129,15 @@ def _imports(content: bytes, package: str) -> Iterator[str]:
                     yield from (f"{parent}.{alias.name}" for alias in node.names)
 
 
-def _is_neighbour(module: str, source: str, root: Path) -> bool:
+def _is_neighbour(module: str, source: str) -> bool:
     """Libraries are not, even where they are installed in the same folder or hide a file of it."""
     package = module.partition(".")[0]
     if package == "conceptry" or package in sys.stdlib_module_names:
         return False
     if not source.endswith(".py") and package == source.partition(".")[0]:
         return True
-    libraries = {Path(folder) for folder in (*site.getsitepackages(), site.getusersitepackages())}
-    return libraries.isdisjoint(module_roots(package))
+    # By name, since an environment may take its libraries from another one.
+    return not any(root.name in ("site-packages", "dist-packages") for root in module_roots(package))
 
 
 class _Loader(SourceFileLoader):
