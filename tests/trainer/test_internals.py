@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
@@ -87,6 +87,7 @@ def test_accelerate_forgets_its_state_and_ignores_its_variables(monkeypatch):
 
 @pytest.fixture
 def zero_after_a_step(digits, tmp_path):
+    @contextmanager
     def engine_of(strategy, pixel=0.5):
         config = load_config(*job("digits-cbm", digits, tmp_path, {"train.strategy": strategy}))
         with join_ranks("cpu", need_group=True) as ranks:
@@ -95,21 +96,23 @@ def zero_after_a_step(digits, tmp_path):
                 concepts, rows = torch.ones(64, 5), torch.arange(64)
                 batch = Batch(torch.full((64, 3, 8, 8), pixel), concepts, concepts.bool(), rows % 10, rows)
                 engine.step([batch], 0, dict.fromkeys(("backbone", "encoder", "head"), 0.1))
-        return engine
+                yield engine
 
     return engine_of
 
 
 def test_zero_needs_neither_transformers_nor_a_compiler(zero_after_a_step, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert zero_after_a_step("zero3").kind == "DeepSpeedEngine"
+    with zero_after_a_step("zero3") as engine:
+        assert engine.kind == "DeepSpeedEngine"
     from deepspeed.comm.torch import build_shm_op
 
     assert build_shm_op() is None
 
 
 def test_zero3_gives_torchs_linear_function_back(zero_after_a_step):
-    zero_after_a_step("zero3")
+    with zero_after_a_step("zero3"):
+        pass
     assert torch.nn.functional.linear is torch._C._nn.linear
 
 
@@ -124,13 +127,14 @@ def test_zero_does_not_load_torchs_compiler(digits, tmp_path):
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
 def test_deepspeed_does_not_hide_a_gradient_that_is_not_finite(zero_after_a_step, strategy):
-    state = zero_after_a_step(strategy, pixel=float("nan")).network_state()
+    with zero_after_a_step(strategy, pixel=float("nan")) as engine:
+        state = engine.network_state()
     assert state["model.concept_layer.weight"].isnan().all()
 
 
 def test_every_parameter_group_is_linked_to_its_optimizer_state(zero_after_a_step):
-    engine = zero_after_a_step("zero2")
-    link_optimizer_state(engine.module)
-    read = import_deepspeed(CPU).utils.safe_get_full_optimizer_state
-    for parameter in engine.trained.values():
-        assert read(parameter, "exp_avg").shape == parameter.shape
+    with zero_after_a_step("zero2") as engine:
+        link_optimizer_state(engine.module)
+        read = import_deepspeed(CPU).utils.safe_get_full_optimizer_state
+        for parameter in engine.trained.values():
+            assert read(parameter, "exp_avg").shape == parameter.shape

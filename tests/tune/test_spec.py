@@ -9,6 +9,7 @@ from conceptry.tune.run import prepare
 from conceptry.tune.spec import PRESETS, Options, load_spec
 from conceptry.utils.errors import UserError
 from tests.running import ROOT
+from tests.shards.data import sample, source_of, write
 from tests.tune.searches import finish, planned, write_search
 
 GRID = {"space": {"model.residual_size": [1, 2]}}
@@ -17,13 +18,17 @@ PRESET_TRIALS = {
     "crbm-residual": 78,
     "digits": 8,
     "eecbm-ablations": 20,
+    "eecbm-corrections": 32,
     "eecbm-weights": 40,
 }
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_plan_their_trials(preset, digits, tmp_path):
-    folder = planned(preset, {"data.path": str(digits), "search.dir": str(tmp_path)})
+    if preset == "eecbm-corrections":  # it varies the gates of graded concepts
+        samples = [sample(at, split="train" if at % 6 else "val") for at in range(90)]
+        digits = write(source_of(samples), tmp_path / "graded").location
+    folder = planned(preset, {"data.path": str(digits), "search.dir": str(tmp_path / "search")})
     while folder.grow():
         pass
     configs = {folder.space.config(group.setting).model_dump_json() for group in folder.groups}

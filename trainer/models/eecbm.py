@@ -98,7 +98,7 @@ class EECBMConfig(ModelConfig):
                 f"the disentangler is {self.disentangler.name}", "set model.disentangler.name to none or hsic"
             )
         if conditions.task and all(concept.kind != "graded" for concept in conditions.task.concepts):
-            idle["model.gate"] = Idle("no concept is graded")
+            idle["model.gate"] = Idle("no concept is graded", accepted=())
         if not self.fitted_head:
             idle["model.head_penalty"] = NO_FITTED_HEAD
         return idle
