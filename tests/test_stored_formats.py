@@ -16,6 +16,7 @@ from conceptry.trainer.backbones.backbone import BackboneConfig
 from conceptry.trainer.config.changes import differences, flat, settled_values, with_values
 from conceptry.trainer.config.documents import flatten, to_yaml
 from conceptry.trainer.config.loading import build_config, load_config
+from conceptry.trainer.config.stored import config_text
 from conceptry.trainer.evaluation.evaluate import evaluate
 from conceptry.trainer.inference.embed import embed
 from conceptry.trainer.inference.export import export
@@ -240,6 +241,21 @@ def test_a_search_of_version_1_over_models_keeps_each_ones_form(digits, tmp_path
         assert found == [("simplified", 64), (None, 16), ("simplified", 16)]
         assert configs[0]["model.hidden_size"] == 7
         folder.save()
+
+
+def test_a_search_over_models_keeps_the_default_that_a_later_model_began_with(digits, tmp_path):
+    space = {"model.name": ["cem", "codebook"], "model.dropout": [0.1, 0.2]}
+    path = write_search(tmp_path, digits, {"space": space}, base="digits-cem")
+    folder = planned(path)
+    begun, waiting = (group for group in folder.groups if group.setting.values["model.name"] == "codebook")
+    (trial,) = begun.seeds
+    finish(trial, {"task_accuracy": 0.5})
+    released = with_values(folder.config(begun, trial), {"model.lambda_class": 0})
+    trial.run.config_file.write_text(config_text(released))
+    folder.save()
+    assert folder.config(waiting, waiting.seeds[0]).model.lambda_class is None
+    model = planned(path).config(waiting, waiting.seeds[0]).model
+    assert (model.lambda_class, model.dropout) == (0, 0.2)
 
 
 def test_a_search_that_began_over_a_retired_key_goes_on(digits, tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from conceptry.trainer.config.changes import FREE_KEYS, flat, settled_values
+from conceptry.trainer.config.changes import FREE_KEYS, flat, settled_values, unasked_values
 from conceptry.trainer.config.documents import flatten
 from conceptry.trainer.config.loading import config_keys
 from conceptry.trainer.config.schema import Config
@@ -185,7 +185,20 @@ class SearchFolder:
             self.definition |= _prefixed(settled, prefix)
             for name in space.models - {first.model.name} if "model.name" in space.axes else ():
                 other = space.config(Setting(0, variant, point | {"model.name": name}))
-                space.settled[variant, name] = settled_for_other_model(origin, settled, stored, other)
+                space.settled[variant, name] = settled_for_other_model(
+                    origin, settled, stored, other
+                ) | self._begun_model_values(record, variant, other)
+
+    def _begun_model_values(self, record: Mapping[str, Any], variant: str, new: Config) -> dict[str, Any]:
+        """The record holds only the first model's keys. Another's are those of a trial that has begun."""
+        for index, setting in enumerate(record["settings"]):
+            if (setting["variant"], setting["values"].get("model.name")) != (variant, new.model.name):
+                continue
+            for run in map(RunFolder, sorted(self.path.glob(f"trials/{index:03d}-seed*"))):
+                if run.record_file.exists() and run.config_file.exists():
+                    unasked = unasked_values(flat(run.config()), new.request, new)
+                    return {key: value for key, value in unasked.items() if key.startswith("model.")}
+        return {}
 
     def _in_space(self, setting: Setting) -> Setting:
         """Its values count as the user's own, so they must be."""

@@ -161,10 +161,10 @@ def _print_prediction(prediction: "Prediction") -> None:
     ranked = prediction._ranked()
     table = figure_table("concept", "value", "contribution", show_edge=False)
     for concept, value, _ in ranked[:CONCEPTS_SHOWN]:
-        table.add_row(Text(concept.name), Text(value), f"{concept.contribution:+.2f}")
+        table.add_row(Text(concept.name), Text(value), f"{concept.contribution:+z.2f}")
     table.add_section()
     for name, part in prediction._other_parts():
-        table.add_row(Text(name, "italic"), "", f"{part:+.2f}")
+        table.add_row(Text(name, "italic"), "", f"{part:+z.2f}")
     console.print(table)
     for concept, _, predicted in ranked:
         if concept.intervened:

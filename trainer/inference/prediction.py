@@ -14,9 +14,9 @@ _NOTEBOOK = Template(
 <table><tr><th style="text-align: left">concept</th><th>value</th><th>contribution</th></tr>
 {% for concept, value, predicted in rows %}<tr><td style="text-align: left">{{ concept.name }}</td>
 <td>{{ value }}{% if concept.intervened %} (set; the model said {{ predicted }}){% endif %}</td>
-<td>{{ "%+.2f" % concept.contribution }}</td></tr>{% endfor %}
+<td>{{ "{:+z.2f}".format(concept.contribution) }}</td></tr>{% endfor %}
 <tfoot>{% for name, part in answer._other_parts() %}<tr><th style="text-align: left">{{ name }}</th>
-<td></td><td>{{ "%+.2f" % part }}</td></tr>{% endfor %}</tfoot></table>
+<td></td><td>{{ "{:+z.2f}".format(part) }}</td></tr>{% endfor %}</tfoot></table>
 <p>The side channel's share of this decision is {{ "%.0f" % (100 * answer.side_channel_share) }}%.</p>""",
     autoescape=True,
 )
