@@ -1,26 +1,43 @@
 # A knee's grade lies in small details at the joint's edges, so nothing is cropped. The size and the epochs
-# suit two cores, and the rates are not tuned. On a GPU, raise data.image_size to 224 and train.epochs to 15.
-description: Cropped knee radiographs, as `shard oai` reads them from grade folders. Fine-tunes MobileNetV3 at 128 pixels.
+# suit two cores. On a GPU, raise data.image_size to 224 and train.epochs to 15.
+description: Cropped knee radiographs, as `shard oai` reads them from grade folders. Fine-tunes ResNet-18 at 160 pixels.
 data:
   path: data/knees
-  image_size: 128
+  image_size: 160
   resize: squash
   interpolation: bicubic
   augment:
     flip: true  # a left knee mirrors a right one, and the concepts say medial or lateral
     shift: 0.03
 backbone:
-  name: mobilenetv3_large_100.ra_in1k
+  name: resnet18.tv_in1k
 train:
   batch_size: 32
-  epochs: 5
+  epochs: 6
   lr: 0.001
+  backbone_lr: 0.0004
   head_lr: 0.003
   warmup_steps: 30
 
 models:
-  cbm, crbm, scbm:
+  scbm:
     train.head_lr: 0.02
+  cbm, crbm:
+    model.head_layers: 3  # the CRBM paper's head
+    train.head_lr: 0.005
   crbm:
     model.residual_size: 8
     model.disentangler.name: club  # the CRBM paper's mutual-information model
+  codebook:
+    model.lambda_c: 10
+    model.residual_size: 8
+  eecbm-sealed:
+    model.gate: grades
+    model.feature_size: 2
+    model.lambda_y: 5  # only the label says what the unread concepts of a healthy knee are
+    train.head_lr: 0.001
+
+tuned:
+  codebook: Its concept weight and residual were chosen among five settings, on frozen features.
+  crbm: Its head was chosen among three, on frozen features.
+  eecbm-sealed: Chosen among about thirty settings on frozen features, and four that were fine-tuned.

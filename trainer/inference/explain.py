@@ -76,7 +76,7 @@ def _sheet(network: Network, pixels: Tensor, maps: Tensor, columns: Tensor, valu
     """The model's input, and each map on it. Every map has its own scale, around 0."""
     array = pixels.permute(1, 2, 0).numpy()
     image = for_display(array) if pixels.is_floating_point() else array
-    gray = torch.tensor(np.array(image)).float().mean(2)
+    gray = np.array(image).mean(2)
     values = ValueRange(network.config.task.concepts).clamped(values)
     across = min(PANELS_IN_A_ROW, len(maps) + 1)
     rows = math.ceil((len(maps) + 1) / across)
@@ -91,7 +91,7 @@ def _sheet(network: Network, pixels: Tensor, maps: Tensor, columns: Tensor, valu
         limit = float(cells.abs().max()) or 1
         panel.imshow(gray, "gray", vmin=0, vmax=255, extent=(0, 1, 0, 1))
         panel.imshow(
-            cells,
+            cells.numpy(),
             "RdBu_r",
             vmin=-limit,
             vmax=limit,
