@@ -118,6 +118,24 @@ def predict(
 
 
 @app.command()
+def head(
+    classes: Annotated[int, typer.Option(min=2, max=2000, help="Each has 20 samples.")] = 1000,
+    quick: Annotated[bool, typer.Option("--quick", help="One round, and not three.")] = False,
+    threads: ThreadsOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Time the fit of a head on true concepts. Ratios are to L-BFGS with autograd in float64.
+
+    Example: conceptry bench head --classes 200 --threads 1
+    """
+    from conceptry.trainer.bench.head import benchmark_head
+
+    target = set_up(device, threads)
+    show(benchmark_head(classes, target, 1 if quick else 3), target, as_json)
+
+
+@app.command()
 def annotate(
     model: Annotated[str, typer.Option(metavar="NAME", help="As for `conceptry annotate`.")] = DEFAULT_MODEL,
     images: Annotated[int, typer.Option(min=1, help="How many made-up photos.")] = 2048,
