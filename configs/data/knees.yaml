@@ -1,9 +1,9 @@
 # A knee's grade lies in small details at the joint's edges, so nothing is cropped. The size and the epochs
 # suit two cores. On a GPU, raise data.image_size to 224 and train.epochs to 15.
-description: Cropped knee radiographs, as `shard oai` reads them from grade folders. Fine-tunes ResNet-18 at 160 pixels.
+description: Cropped knee radiographs, as `shard oai` reads them from grade folders. Fine-tunes ResNet-18 at 128 pixels.
 data:
   path: data/knees
-  image_size: 160
+  image_size: 128
   resize: squash
   interpolation: bicubic
   augment:
@@ -13,7 +13,7 @@ backbone:
   name: resnet18.tv_in1k
 train:
   batch_size: 32
-  epochs: 6
+  epochs: 5
   lr: 0.001
   backbone_lr: 0.0004
   head_lr: 0.003
@@ -34,10 +34,14 @@ models:
   eecbm-sealed:
     model.gate: grades
     model.feature_size: 2
-    model.lambda_y: 5  # only the label says what the unread concepts of a healthy knee are
+    model.intervention_rate: 0.75  # at 1, the head would meet predicted concepts only in healthy knees
+    model.lambda_y: 2
     train.head_lr: 0.001
+    # Most healthy knees were read only in part, and the fitted head fills their gaps from the others, which
+    # have more osteophytes. At full weight it then takes a third of grade 2 for healthy.
+    train.class_weights: [0.7, 1, 1, 1]
 
 tuned:
   codebook: Its concept weight and residual were chosen among five settings, on frozen features.
   crbm: Its head was chosen among three, on frozen features.
-  eecbm-sealed: Chosen among about thirty settings on frozen features, and four that were fine-tuned.
+  eecbm-sealed: Chosen among about forty settings on frozen features, and five that were fine-tuned.

@@ -61,7 +61,8 @@ def test_a_model_takes_a_step_with_its_values_for_every_data_recipe(model, featu
         assert config.model.name == model.partition("-")[0]
         distinct[config.model, config.train.optimizer, config.train.clip_norm, config.train.monitor] = data
     for data in distinct.values():
-        take_a_step(f"{data}-{model}", features, tmp_path / data)
+        # A recipe's list of weights fits only its own classes.
+        take_a_step(f"{data}-{model}", features, tmp_path / data, {"train.class_weights": "none"})
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,9 @@ def test_every_model_has_a_recipe_and_the_data_recipes_name_no_other():
 @pytest.mark.parametrize("data", data_names())
 def test_no_data_recipe_unseals_a_model(data):
     eecbm, crbm = (load_config(f"{data}-{name}-sealed").model for name in ("eecbm", "crbm"))
-    assert (eecbm.context, eecbm.intervention_rate, eecbm.unknown_hsic) == (False, 1, 0.1)
+    assert (eecbm.context, eecbm.unknown_hsic) == (False, 0.1)
+    # At 1, the knees' head would meet predicted concepts only in the healthy knees, which have the gaps.
+    assert eecbm.intervention_rate == (0.75 if data == "knees" else 1)
     assert eecbm.fitted_head == (data != "cifar100")  # where one gate is open at a time
     assert (crbm.fitted_head, crbm.disentangler.name, crbm.disentangler.weight) == (True, "hsic", 0.1)
 
