@@ -145,7 +145,7 @@ class SearchFolder:
         write_json(self.record_file, record)
 
     def _add(self, setting: Setting) -> None:
-        name, values = f"{len(self.groups):03d}", self.space.acting_values(setting)
+        name, values = _group_name(len(self.groups)), self.space.acting_values(setting)
         self.groups.append(Group(name, setting, values, self._trials(name, self.spec.options.seeds)))
 
     def _trials(self, group: str, seeds: Sequence[int]) -> list[Trial]:
@@ -185,16 +185,15 @@ class SearchFolder:
             self.definition |= _prefixed(settled, prefix)
             for name in space.models - {first.model.name} if "model.name" in space.axes else ():
                 other = space.config(Setting(0, variant, point | {"model.name": name}))
-                space.settled[variant, name] = settled_for_other_model(
-                    origin, settled, stored, other
-                ) | self._begun_model_values(record, variant, other)
+                shared = settled_for_other_model(origin, settled, stored, other)
+                space.settled[variant, name] = shared | self._begun_model_values(record, variant, other)
 
     def _begun_model_values(self, record: Mapping[str, Any], variant: str, new: Config) -> dict[str, Any]:
         """The record holds only the first model's keys. Another's are those of a trial that has begun."""
         for index, setting in enumerate(record["settings"]):
             if (setting["variant"], setting["values"].get("model.name")) != (variant, new.model.name):
                 continue
-            for run in map(RunFolder, sorted(self.path.glob(f"trials/{index:03d}-seed*"))):
+            for run in map(RunFolder, sorted(self.path.glob(f"trials/{_group_name(index)}-*"))):
                 if run.record_file.exists() and run.config_file.exists():
                     unasked = unasked_values(flat(run.config()), new.request, new)
                     return {key: value for key, value in unasked.items() if key.startswith("model.")}
@@ -239,6 +238,10 @@ class SearchFolder:
             f"{self.path} holds another search:\n  " + "\n  ".join(changes) + "\n"
             "Set search.dir to a new folder, or undo the change to resume."
         )
+
+
+def _group_name(index: int) -> str:
+    return f"{index:03d}"
 
 
 def _with_default_goal(space: Space) -> Spec:

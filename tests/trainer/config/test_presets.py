@@ -61,8 +61,10 @@ def test_a_model_takes_a_step_with_its_values_for_every_data_recipe(model, featu
         assert config.model.name == model.partition("-")[0]
         distinct[config.model, config.train.optimizer, config.train.clip_norm, config.train.monitor] = data
     for data in distinct.values():
-        # A recipe's list of weights fits only its own classes.
-        take_a_step(f"{data}-{model}", features, tmp_path / data, {"train.class_weights": "none"})
+        preset = f"{data}-{model}"
+        # Its list of weights fits only the knees' four classes.
+        overrides = {"train.class_weights": "balanced"} if preset == "knees-eecbm-sealed" else {}
+        take_a_step(preset, features, tmp_path / data, overrides)
 
 
 @pytest.mark.parametrize(
