@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextvars import copy_context
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,6 +30,7 @@ from conceptry.utils.process import environment
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_UPDATES = 5
+_SECONDS_BETWEEN_WAKINGS = 0.1
 _TUNE_SETTINGS = {
     # The trials' folders hold everything, so Tune need neither log nor save its own state.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -70,6 +71,9 @@ class Dispatcher(tune.Callback):
         # On the main thread, Tune would take over SIGINT and SIGUSR1 and end trials unsaved.
         with environment(_TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(self.slots)}):
             threading.Thread(target=copy_context().run, args=(fit,), daemon=True).start()
+            # Any of Ray's threads may take a signal, but its handler runs only once this one wakes.
+            while wait([finished], _SECONDS_BETWEEN_WAKINGS).not_done:
+                pass
             finished.result()
 
     def _fit(self) -> None:

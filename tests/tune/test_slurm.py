@@ -55,7 +55,7 @@ def test_trials_run_on_both_nodes_and_go_on_after_a_requeue(digits, tmp_path):
     search = {"variants": {"one": {}, "other": {"model.residual_size": 2}, **late}}
     path = write_search(tmp_path, digits, search, train=BARE | {"epochs": 30, "checkpoint_every": 40})
     job, out = submit(path, WARN)
-    assert "Restarts=1" in job
+    assert "Restarts=1" in job, job + (tmp_path / "log").read_text()
     assert [row["status"] for row in rows(out)] == ["completed"] * 5
     first, second, *rest = (starts(out, row["trial"]) for row in rows(out))
     assert {first[0]["host"], second[0]["host"]} == {"n1", "n2"}
