@@ -34,7 +34,6 @@ models:
   eecbm-sealed:
     model.gate: grades
     model.feature_size: 2
-    model.intervention_rate: 0.75  # at 1, the head would meet predicted concepts only in healthy knees
     model.lambda_y: 2
     train.head_lr: 0.001
     # Most healthy knees were read only in part, and the fitted head fills their gaps from the others, which
@@ -44,4 +43,4 @@ models:
 tuned:
   codebook: Its concept weight and residual were chosen among five settings, on frozen features.
   crbm: Its head was chosen among three, on frozen features.
-  eecbm-sealed: Chosen among about forty settings on frozen features, and five that were fine-tuned.
+  eecbm-sealed: Chosen among about forty settings on frozen features, and nine that were fine-tuned.

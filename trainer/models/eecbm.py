@@ -223,7 +223,11 @@ class EECBM(ConceptModel):
             terms["mmd"] = self._mmd(self._features(encoding.side), batch)
         if self.disentangler.loss_weights:
             truth = self.true_activations(encoding.concept_logits, batch)
-            terms |= self.disentangler.penalties(truth, standardize(encoding.side, RESIDUAL_FLOOR))
+            side = encoding.side
+            if self.config.disentangler.name == "none":
+                # Only `unknown_hsic` is at work. Its noise would keep a backbone from learning the concepts.
+                side = self.side_layer(batch.inputs.detach())
+            terms |= self.disentangler.penalties(truth, standardize(side, RESIDUAL_FLOOR))
         return terms
 
     def _features(self, side: Tensor) -> Tensor:

@@ -86,9 +86,7 @@ def test_every_model_has_a_recipe_and_the_data_recipes_name_no_other():
 @pytest.mark.parametrize("data", data_names())
 def test_no_data_recipe_unseals_a_model(data):
     eecbm, crbm = (load_config(f"{data}-{name}-sealed").model for name in ("eecbm", "crbm"))
-    assert (eecbm.context, eecbm.unknown_hsic) == (False, 0.1)
-    # At 1, the knees' head would meet predicted concepts only in the healthy knees, which have the gaps.
-    assert eecbm.intervention_rate == (0.75 if data == "knees" else 1)
+    assert (eecbm.context, eecbm.intervention_rate, eecbm.unknown_hsic) == (False, 1, 0.1)
     assert eecbm.fitted_head == (data != "cifar100")  # where one gate is open at a time
     assert (crbm.fitted_head, crbm.disentangler.name, crbm.disentangler.weight) == (True, "hsic", 0.1)
 

@@ -19,13 +19,14 @@ B, D, K, M, CLASSES = 24, 7, 4, 3, 5
 CLOSE = {"rel": 2e-5, "abs": 2e-6}
 
 
-def make_task(kinds=("binary",) * K):
+def make_task(kinds=("binary",) * K, known_share=1):
     return Task(
         concepts=tuple(Concept(name=f"c{k}", group=f"c{k}", kind=kind) for k, kind in enumerate(kinds)),
         classes=tuple("abcde"),
         concept_mean=(0.2, 0.5, 0.7, 0.4),
         concept_std=(0.4, 0.5, 2.0, 0.5),
         class_counts=(10, 20, 30, 40, 100),
+        known_share=known_share,
     )
 
 
@@ -37,9 +38,9 @@ def batch():
     return Batch(torch.randn(B, D), concepts.float(), known, torch.randint(CLASSES, (B,)), torch.arange(B))
 
 
-def build(name, **settings):
+def build(name, known_share=1, **settings):
     kind = model_class(name)
-    model = kind(kind.Config(name=name, **settings), make_task(), D)
+    model = kind(kind.Config(name=name, **settings), make_task(known_share=known_share), D)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.4)  # no zero or one hides a missing factor
     return model, {key: f64(value) for key, value in model.state_dict().items()}
@@ -321,12 +322,19 @@ def test_the_chain_takes_its_noise_from_seed_step_and_sample(batch):
     )
 
 
-def test_eecbm_disentangles_its_whole_side_channel(batch):
-    model, weights = build("eecbm", feature_size=3, energy_size=2, disentangler={"name": "hsic"})
-    z = f64(batch.inputs)
+@pytest.mark.parametrize(
+    ("settings", "trains_the_backbone"),
+    [({"disentangler": {"name": "hsic"}}, True), ({"unknown_hsic": 0.1}, False)],
+)
+def test_eecbm_disentangles_its_whole_side_channel(batch, settings, trains_the_backbone):
+    model, weights = build("eecbm", known_share=0.8, feature_size=3, energy_size=2, **settings)
+    z = f64(batch.inputs.requires_grad_())
     c = np.where(batch.known, batch.concepts, sigmoid(PaperEECBM(weights, 3).energies(z)))
     expected = hsic(c, z_scores(linear(weights, "side_layer", z), 0), weights)["hsic"]
-    assert losses(model, batch)["hsic"].item() == pytest.approx(expected, **CLOSE)
+    (penalty := losses(model, batch)["hsic"]).backward()
+    assert penalty.item() == pytest.approx(expected, **CLOSE)
+    assert model.side_layer.weight.grad.any()
+    assert (batch.inputs.grad is not None) == trains_the_backbone
 
 
 @pytest.mark.parametrize(
