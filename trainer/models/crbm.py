@@ -26,7 +26,7 @@ from conceptry.trainer.parts.idle import (
     Idle,
     all_idle,
 )
-from conceptry.trainer.parts.layers import MOST_UNITS, Standardizer, mlp
+from conceptry.trainer.parts.layers import MOST_UNITS, Standardizer, mlp, standardize
 from conceptry.trainer.parts.task import Task
 
 
@@ -100,6 +100,8 @@ class CRBM(ConceptModel):
             self.fitted_head = FittedHead(task, config.head_penalty, config.head_sparsity)
         self.disentangler = build_disentangler(config.disentangler, self.concepts, size)
         self.loss_weights |= self.disentangler.loss_weights
+        # HSIC's noise keeps a backbone from learning the concepts, and a fitted head seals without it there.
+        self.penalty_spares_backbone = config.fitted_head and "hsic" in self.loss_weights
 
     def fit_annotations(self, training: Annotations, criterion: Criterion) -> None:
         if self.fitted_head is not None:
@@ -123,8 +125,16 @@ class CRBM(ConceptModel):
         return {
             "concept": step.criterion.concepts(logits, batch),
             "label": step.criterion.label(self._label_logits(truth, residual), batch),
-            **self.disentangler.penalties(truth, residual),
+            **self.disentangler.penalties(truth, self._penalised(residual, batch.inputs)),
         }
+
+    def _penalised(self, residual: Tensor, features: Tensor) -> Tensor:
+        """The residual as the penalty gets it."""
+        if not (self.penalty_spares_backbone and features.requires_grad):
+            return residual
+        assert self.residual_layer is not None
+        # Not through the standardiser, which would count the batch twice in its running statistics.
+        return standardize(self.residual_layer[0](features.detach()), RESIDUAL_FLOOR)
 
     def _label_logits(self, activations: Tensor, residual: Tensor) -> Tensor:
         logits = self.head(self.disentangler.mix(activations * self.concept_scale, residual))

@@ -219,6 +219,27 @@ def test_crbm(batch, settings, penalties):
     assert all(parameter.grad is None for parameter in model.concept_layer.parameters())
 
 
+@pytest.mark.parametrize(
+    ("penalty", "fitted_head", "trains_the_backbone"),
+    [(hsic, True, False), (hsic, False, True), (decorrelation, True, True)],
+)
+def test_a_sealed_crbm_keeps_its_penalty_out_of_the_backbone(
+    batch, penalty, fitted_head, trains_the_backbone
+):
+    name = penalty.__name__
+    model, weights = build(
+        "crbm", residual_size=M, hidden_size=6, fitted_head=fitted_head, disentangler={"name": name}
+    )
+    z = f64(batch.inputs.requires_grad_())
+    c = np.where(batch.known, batch.concepts, sigmoid(two_layers(weights, "concept_layer", z)))
+    r = two_layers(weights, "residual_layer.0", z)
+    (term := losses(model, batch)[name]).backward()
+    assert term.item() == pytest.approx(penalty(c, z_scores(r, 0), weights)[name], **CLOSE)
+    assert all(parameter.grad.any() for parameter in model.residual_layer.parameters())
+    assert (batch.inputs.grad is not None) == trains_the_backbone
+    assert f64(model.residual_layer[1].mean) == pytest.approx(0.1 * r.mean(0), **CLOSE)
+
+
 def test_iternorm_reaches_zca_and_keeps_it_for_inference():
     torch.manual_seed(0)
     x = torch.randn(400, K + M) @ (torch.eye(K + M) + 0.15 * torch.randn(K + M, K + M)) + 3
