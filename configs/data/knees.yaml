@@ -22,7 +22,7 @@ train:
 models:
   scbm:
     train.head_lr: 0.02
-  cbm, crbm:
+  cbm, crbm, crbm-sealed:
     model.head_layers: 3  # the CRBM paper's head
     train.head_lr: 0.005
   crbm:
@@ -41,6 +41,7 @@ models:
     train.class_weights: [0.7, 1, 1, 1]
 
 tuned:
-  codebook: Its concept weight and residual were chosen among five settings, on frozen features.
+  codebook: Chosen among five settings on frozen features, and six that were fine-tuned.
   crbm: Its head was chosen among three, on frozen features.
+  crbm-sealed: Its head was chosen among five settings that were fine-tuned.
   eecbm-sealed: Chosen among about forty settings on frozen features, and nine that were fine-tuned.
