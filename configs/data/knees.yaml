@@ -20,6 +20,9 @@ train:
   warmup_steps: 30
 
 models:
+  blackbox:
+    model.hidden_size: 256
+    model.dropout: 0.1
   scbm:
     train.head_lr: 0.02
   cbm, crbm, crbm-sealed:
@@ -41,6 +44,7 @@ models:
     train.class_weights: [0.7, 1, 1, 1]
 
 tuned:
+  blackbox: Chosen among five settings that were fine-tuned.
   codebook: Chosen among five settings on frozen features, and six that were fine-tuned.
   crbm: Its head was chosen among three, on frozen features.
   crbm-sealed: Its head was chosen among five settings that were fine-tuned.
