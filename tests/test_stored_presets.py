@@ -11,6 +11,7 @@ from tests.running import ROOT
 
 CHANGED = {
     "*": {"train.threshold": "auto", "train.positive_class": None},
+    "*-crbm-sealed": {"model.joint_unknowns": True},
     "*-eecbm": {"model.gate": "grades", "model.intervention_rate": 0.5},
     "*-eecbm-sealed": {"model.gate": "thresholds"},
     "celeba-cbm": {"train.head_lr": 1},
@@ -33,6 +34,8 @@ def test_every_preset_of_version_2_has_the_values_that_it_had():
         config = load_config(preset)
         values = flat(config)
         expected = {key: value for key, value in flatten(document).items() if key not in deleted}
+        if document["model"]["name"] == "crbm":
+            expected["model.joint_unknowns"] = False  # a newer key
         for pattern, changes in CHANGED.items():
             expected |= changes if fnmatch(preset, pattern) else {}
         for key, (former, present) in NOW_AUTOMATIC.items():

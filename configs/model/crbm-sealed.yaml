@@ -3,6 +3,7 @@ description: A CRBM whose label depends on its concepts.
 base: crbm
 model:
   fitted_head: true
+  joint_unknowns: true
   # The penalty's weight was chosen for a linear head, and for a residual of this size or twice it.
   head_layers: 1
   residual_size: 32

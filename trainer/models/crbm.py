@@ -15,7 +15,7 @@ from conceptry.trainer.parts.contract import (
     SparseHeadConfig,
     Step,
 )
-from conceptry.trainer.parts.criterion import Criterion
+from conceptry.trainer.parts.criterion import Criterion, all_known_on_cpu
 from conceptry.trainer.parts.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
 from conceptry.trainer.parts.fitted_head import FITTED_HEAD, HEAD_PENALTY, FittedHead
 from conceptry.trainer.parts.idle import (
@@ -48,6 +48,9 @@ class CRBMConfig(SparseHeadConfig):
         description="Multiplies the concepts before the head reads them. Above 1, the head learns to use "
         "them before the residual can take their place.",
     )
+    joint_unknowns: bool = Field(
+        False, description="Where a concept is unknown, let the label's loss train its prediction."
+    )
     fitted_head: bool = Field(False, description=FITTED_HEAD)
     head_penalty: float = Field(0.003, gt=0, description=HEAD_PENALTY)
     disentangler: DisentanglerConfig = DisentanglerConfig()
@@ -63,6 +66,8 @@ class CRBMConfig(SparseHeadConfig):
         if self.residual_size == 0:
             no_residual = Idle("there is no residual to disentangle", "set model.residual_size above 0")
             idle |= all_idle("model.disentangler", DisentanglerConfig, no_residual)
+        if conditions.all_known:
+            idle["model.joint_unknowns"] = Idle("no concept is unknown in training")
         if self.head_layers == 1:
             idle["model.head_size"] = NO_HEAD_LAYER
         if self.head_concepts:
@@ -76,7 +81,8 @@ class CRBMConfig(SparseHeadConfig):
 
 class CRBM(ConceptModel):
     """Training is semi-independent: the head and the disentangler get the true concepts, so no label
-    gradient reaches the concept layer. Standardising the residual, dropout and `concept_scale` are ours."""
+    gradient reaches the concept layer. Standardising the residual, dropout, `concept_scale` and
+    `joint_unknowns` are ours."""
 
     Config = CRBMConfig
     own_rows_only = True
@@ -86,6 +92,7 @@ class CRBM(ConceptModel):
         count, size = self.concepts.count, config.residual_size
         self.sparse = bool(config.head_concepts)
         self.concept_scale = 0.0 if self.sparse else config.concept_scale  # only the sparse head reads them
+        self.joint_unknowns = config.joint_unknowns
         self.dropout = nn.Dropout(config.dropout)
         self.concept_layer = mlp(width, config.hidden_size, count)
         self.residual_layer = None
@@ -121,10 +128,12 @@ class CRBM(ConceptModel):
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         logits, residual = self.encode(batch.inputs)
-        truth = self.true_activations(logits, batch)
+        truth = given = self.true_activations(logits, batch)
+        if self.joint_unknowns and not all_known_on_cpu(batch):
+            given = self.activations(logits, Intervention(batch.known, batch.concepts))
         return {
             "concept": step.criterion.concepts(logits, batch),
-            "label": step.criterion.label(self._label_logits(truth, residual), batch),
+            "label": step.criterion.label(self._label_logits(given, residual), batch),
             **self.disentangler.penalties(truth, self._penalised(residual, batch.inputs)),
         }
 

@@ -89,6 +89,7 @@ def test_no_data_recipe_unseals_a_model(data):
     assert (eecbm.context, eecbm.intervention_rate, eecbm.unknown_hsic) == (False, 1, 0.1)
     assert eecbm.fitted_head == (data != "cifar100")  # where one gate is open at a time
     assert (crbm.fitted_head, crbm.disentangler.name, crbm.disentangler.weight) == (True, "hsic", 0.1)
+    assert crbm.joint_unknowns
 
 
 def test_photos_are_neither_cropped_nor_mirrored():

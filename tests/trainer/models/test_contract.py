@@ -273,6 +273,7 @@ SETTINGS = {name: (name, {}) for name in VARIANTS if "simplified" not in name} |
     "cbm-deep": ("cbm", {"model.head_layers": 2}),
     "crbm-sparse": ("crbm", {"model.head_concepts": 1, "model.fitted_head": True}),
     "crbm-no-residual": ("crbm", {"model.residual_size": 0}),
+    "crbm-no-residual-no-gaps": ("crbm", {"model.residual_size": 0}),
     "codebook-sparse": ("codebook", {"model.head_concepts": 1}),
     "codebook-no-residual": ("codebook", {"model.residual_size": 0}),
     "codebook-no-residual-no-gaps": ("codebook", {"model.residual_size": 0}),

@@ -219,6 +219,21 @@ def test_crbm(batch, settings, penalties):
     assert all(parameter.grad is None for parameter in model.concept_layer.parameters())
 
 
+def test_with_joint_unknowns_the_label_trains_the_unknown_concepts_and_no_others(batch):
+    model, weights = build(
+        "crbm", residual_size=M, hidden_size=0, joint_unknowns=True, disentangler={"name": "hsic"}
+    )
+    z = f64(batch.inputs)
+    p = sigmoid(linear(weights, "concept_layer", z))
+    r = z_scores(linear(weights, "residual_layer.0", z), 0)
+    label_logits = linear(weights, "head", np.hstack([np.where(batch.known, batch.concepts, p), r]))
+    errors = np.exp(label_logits) / np.exp(label_logits).sum(1, keepdims=True) - np.eye(CLASSES)[batch.label]
+    by_logit = errors @ weights["head.weight"][:, :K] * p * (1 - p) * f64(~batch.known) / B
+    terms = losses(model, batch)
+    (terms["label"] + terms["hsic"]).backward()  # the penalty adds nothing to it
+    assert f64(model.concept_layer.weight.grad) == pytest.approx(by_logit.T @ z, **CLOSE)
+
+
 @pytest.mark.parametrize(
     ("penalty", "fitted_head", "trains_the_backbone"),
     [(hsic, True, False), (hsic, False, True), (decorrelation, True, True)],

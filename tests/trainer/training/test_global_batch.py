@@ -25,7 +25,7 @@ from tests.warm import python_on_ranks
 # 302 rows are uneven on four ranks, and the last rank's lie in two blocks of random numbers.
 ODD = {"train.batch_size": 302, "data.image_size": 2}
 MODELS = {
-    **{name: (f"digits-{name}", ODD) for name in (*BUILT_IN, "eecbm-sealed")},
+    **{name: (f"digits-{name}", ODD) for name in (*BUILT_IN, "crbm-sealed", "eecbm-sealed")},
     **{
         f"{model}-{name}": (f"digits-{model}", ODD | {"model.disentangler.name": name})
         for model in ("crbm", "eecbm")
