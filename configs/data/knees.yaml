@@ -39,13 +39,14 @@ models:
     model.feature_size: 2
     model.lambda_y: 2
     train.head_lr: 0.001
+  crbm-sealed, eecbm-sealed:
     # Most healthy knees were read only in part, and the fitted head fills their gaps from the others, which
     # have more osteophytes. At full weight it then takes a third of grade 2 for healthy.
     train.class_weights: [0.7, 1, 1, 1]
 
 tuned:
-  blackbox: Chosen among five settings that were fine-tuned.
+  blackbox: Chosen among seven settings that were fine-tuned.
   codebook: Chosen among five settings on frozen features, and six that were fine-tuned.
   crbm: Its head was chosen among three, on frozen features.
-  crbm-sealed: Its head was chosen among five settings that were fine-tuned.
+  crbm-sealed: Chosen among seven settings that were fine-tuned.
   eecbm-sealed: Chosen among about forty settings on frozen features, and nine that were fine-tuned.

@@ -62,8 +62,8 @@ def test_a_model_takes_a_step_with_its_values_for_every_data_recipe(model, featu
         distinct[config.model, config.train.optimizer, config.train.clip_norm, config.train.monitor] = data
     for data in distinct.values():
         preset = f"{data}-{model}"
-        # Its list of weights fits only the knees' four classes.
-        overrides = {"train.class_weights": "balanced"} if preset == "knees-eecbm-sealed" else {}
+        weighted = data == "knees" and model.endswith("-sealed")  # for the knees' four classes alone
+        overrides = {"train.class_weights": "balanced"} if weighted else {}
         take_a_step(preset, features, tmp_path / data, overrides)
 
 
