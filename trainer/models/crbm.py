@@ -15,7 +15,7 @@ from conceptry.trainer.parts.contract import (
     SparseHeadConfig,
     Step,
 )
-from conceptry.trainer.parts.criterion import Criterion, all_known_on_cpu
+from conceptry.trainer.parts.criterion import Criterion
 from conceptry.trainer.parts.disentanglers import RESIDUAL_FLOOR, DisentanglerConfig, build_disentangler
 from conceptry.trainer.parts.fitted_head import FITTED_HEAD, HEAD_PENALTY, FittedHead
 from conceptry.trainer.parts.idle import (
@@ -128,13 +128,11 @@ class CRBM(ConceptModel):
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Tensor]:
         logits, residual = self.encode(batch.inputs)
-        truth = given = self.true_activations(logits, batch)
-        if self.joint_unknowns and not all_known_on_cpu(batch):
-            given = self.activations(logits, Intervention(batch.known, batch.concepts))
+        truth = self.true_activations(logits, batch, joint=self.joint_unknowns)
         return {
             "concept": step.criterion.concepts(logits, batch),
-            "label": step.criterion.label(self._label_logits(given, residual), batch),
-            **self.disentangler.penalties(truth, self._penalised(residual, batch.inputs)),
+            "label": step.criterion.label(self._label_logits(truth, residual), batch),
+            **self.disentangler.penalties(truth.detach(), self._penalised(residual, batch.inputs)),
         }
 
     def _penalised(self, residual: Tensor, features: Tensor) -> Tensor:

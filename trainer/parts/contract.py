@@ -267,11 +267,13 @@ class ConceptModel(nn.Module, ABC):
             return self.concepts.activate(logits)
         return self.concepts.corrected(logits, *intervention)
 
-    def true_activations(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The true concepts, with the prediction where one is unknown. No gradient reaches `logits`."""
+    def true_activations(self, logits: Tensor, batch: Batch, *, joint: bool = False) -> Tensor:
+        """The true concepts, with the prediction where one is unknown. No gradient reaches `logits`, unless
+        `joint` is set."""
         if all_known_on_cpu(batch):
             return self.concepts.from_data(batch.concepts)
-        return self.activations(logits.detach(), Intervention(batch.known, batch.concepts))
+        predicted = logits if joint else logits.detach()
+        return self.activations(predicted, Intervention(batch.known, batch.concepts))
 
     def _random_intervention(self, batch: Batch, rate: float) -> Intervention | None:
         """Corrects each known concept with probability `rate`."""
