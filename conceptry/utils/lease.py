@@ -69,7 +69,7 @@ def _acquire(path: Path, lease: Path, patience: float) -> None:
                     watched[rival] = beat, now
                     if last_beat and 0 <= patience <= now - started:
                         raise TimeoutError(f"{path} is held by another process.")
-                elif now - since > EXPIRY_SECONDS or _is_known_dead(rival, beat):
+                elif now - since > EXPIRY_SECONDS or _is_known_dead(rival):
                     rival.unlink()
         time.sleep(jitter.uniform(0, BEAT_SECONDS / 10))
 
@@ -117,12 +117,14 @@ def _machine() -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
-def _is_known_dead(lease: Path, beat: bytes) -> bool:
+def _is_known_dead(lease: Path) -> bool:
     """On its own machine there is no need to wait: its process is gone, or the file came with a copy."""
     machine, process, _ = lease.stem.rpartition(".")[2].split("-", 2)
     if machine != _machine():
         return False
-    if beat and beat.split()[0] != b"%d" % lease.stat().st_ino:
+    with lease.open("rb") as file:  # once: a rival that withdraws and returns has a new file of this name
+        beat, inode = file.read(), os.fstat(file.fileno()).st_ino
+    if beat and beat.split()[0] != b"%d" % inode:
         return True
     with suppress(OSError):
         return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
